@@ -106,6 +106,7 @@ def test_no_prefix_is_proved_whole_and_most_have_a_flaw(tmp_path, name):
     assert sum(bool(each.flaw) for each in found) > len(found) / 3
 
 
+@pytest.mark.filterwarnings("ignore:.*invalid .*(escape|literal)")
 @settings(max_examples=1000)
 @given(
     name=st.sampled_from(sorted(SAMPLES)),
