@@ -37,7 +37,7 @@ def sample_memory(driver):
     for process in family:
         with contextlib.suppress(psutil.Error):
             sizes[process] = process.memory_full_info()
-            if "syncd.supervisor.child" in process.cmdline():
+            if "syncd.daemon.child" in process.cmdline():
                 ours += [process, *process.children(recursive=True)]
     of_syncd = [sizes[process] for process in ours if process in sizes]
     return {
@@ -92,7 +92,7 @@ def sweep(choice, project, trials, iterations):
     from ray import tune
     from ray.tune.schedulers import PopulationBasedTraining
 
-    from tests.ray.trainables import Counter
+    from tests.plugins.ray.trainables import Counter
 
     wall, cpu = {}, {}
     with tempfile.TemporaryDirectory() as name, running_ray():

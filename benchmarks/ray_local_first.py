@@ -19,8 +19,8 @@ from urllib.parse import urlsplit
 
 import tests.conftest  # noqa: F401 - turns telemetry off
 from benchmarks.lab import BUCKET, MIB, open_lab, write_noise
-from syncd.units import parse_rate
-from tests.cluster.support import running_cluster, stored_checkpoints
+from syncd.config.units import parse_rate
+from tests.plugins.cluster.support import running_cluster, stored_checkpoints
 
 CHOICES = ("s3", "local_first", "local")
 _SLICE = 256 * 1024

@@ -11,8 +11,8 @@ import typer.main
 from syncd.cli import create_app
 from syncd.cli._help import entries_of, usage_of
 from syncd.cli._options import default_of
-from syncd.config import OPTIONS, flag_of
-from syncd.config_sources import variable_of
+from syncd.config.settings import OPTIONS, flag_of
+from syncd.config.sources import variable_of
 
 SETTINGS = """
 ## Settings

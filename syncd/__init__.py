@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from syncd.daemon import Daemon
+    from syncd.base.redaction import redact
+    from syncd.daemon.daemon import Daemon
+    from syncd.daemon.supervised import DaemonProcess
     from syncd.errors import SyncdError
-    from syncd.redaction import redact
     from syncd.store import Store, restore
-    from syncd.supervisor import DaemonProcess
 
 __all__ = ["Daemon", "DaemonProcess", "Store", "SyncdError", "redact", "restore"]
 
 # Imported on first use, so that `syncd --help` and a plugin's worker start at once.
 _HOMES = {
-    "Daemon": "daemon",
-    "DaemonProcess": "supervisor",
+    "Daemon": "daemon.daemon",
+    "DaemonProcess": "daemon.supervised",
     "Store": "store",
     "SyncdError": "errors",
-    "redact": "redaction",
+    "redact": "base.redaction",
     "restore": "store",
 }
 

@@ -1,6 +1,6 @@
 """The failures that syncd expects. Each says what failed, on what, and what to do."""
 
-from syncd.redaction import redact
+from syncd.base.redaction import redact
 
 
 class SyncdError(Exception):

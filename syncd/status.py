@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from syncd.capture.completeness import EmptyCheckpointError
 from syncd.capture.root import join, parent_of
 from syncd.capture.view import Item, Role, TrialView
+from syncd.config.units import count
+from syncd.daemon.components import Components
 from syncd.metrics import RunStatus
-from syncd.parts import Parts
 from syncd.snapshotter import Waiting
-from syncd.snapshotter.ledger import fingerprint
+from syncd.snapshotter.index import fingerprint
 from syncd.snapshotter.task import Task
-from syncd.units import count
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -53,7 +53,7 @@ class Status(Struct, frozen=True, kw_only=True):
         return [*lines[:most], f"and {len(lines) - most:,} more"] if len(lines) > most else lines
 
 
-def status_of(parts: Parts) -> Status:
+def status_of(parts: Components) -> Status:
     """As of the last pass. Safe to call from any thread; it asks neither store nor tracker."""
     problems, service = parts.metrics.problems(), parts.snapshots
     if service and (error := service.error):
@@ -71,7 +71,7 @@ def status_of(parts: Parts) -> Status:
     )
 
 
-def present_status_of(parts: Parts) -> Status:
+def present_status_of(parts: Components) -> Status:
     """The same, with all that the scanner has seen change since the last pass."""
     service, prefix = parts.snapshots, parts.settings.trial or ""
     unread = parts.metrics.unread()

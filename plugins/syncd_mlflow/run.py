@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from syncd.base.redaction import redact
 from syncd.metrics import (
     Checkpoint,
     Claim,
@@ -20,7 +21,6 @@ from syncd.metrics import (
     RunLostError,
     RunView,
 )
-from syncd.redaction import redact
 from syncd_mlflow.api import Api, InvalidError, MissingError, Point, RunData
 from syncd_mlflow.clock import Timetable
 from syncd_mlflow.names import legal_name

@@ -12,9 +12,9 @@ if find_spec("ray") is None:
 if TYPE_CHECKING:
     from syncd_ray.callback import SyncdCallback
     from syncd_ray.cluster.filesystem import local_first
-    from syncd_ray.resuming import restore_or_start
     from syncd_ray.stock import MLflowLoggerCallback, WandbLoggerCallback
     from syncd_ray.train import SyncdTrainCallback
+    from syncd_ray.tune.resuming import restore_or_start
 
 __all__ = [
     "MLflowLoggerCallback",
@@ -32,7 +32,7 @@ _HOMES = {
     "SyncdTrainCallback": "train",
     "WandbLoggerCallback": "stock",
     "local_first": "cluster.filesystem",
-    "restore_or_start": "resuming",
+    "restore_or_start": "tune.resuming",
 }
 
 

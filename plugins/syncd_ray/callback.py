@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 from ray.tune import Callback
 from ray.tune.experiment import Trial
 
+from syncd.base.redaction import redact
 from syncd.errors import UsageError
-from syncd.redaction import redact
 from syncd_ray.cluster.filesystem import place_of
 from syncd_ray.cluster.sweep import ClusterSweep
 from syncd_ray.options import Options
-from syncd_ray.sweep import Sweep
+from syncd_ray.tune.sweep import Sweep
 
 if TYPE_CHECKING:
     from syncd.status import Status

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from syncd.redaction import redact
+from syncd.base.redaction import redact
 from syncd_ray.log import log
 
 if TYPE_CHECKING:

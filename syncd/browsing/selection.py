@@ -8,10 +8,10 @@ from datetime import UTC, datetime, timedelta
 from pathspec import GitIgnoreSpec
 
 from syncd.capture.recognition import series_of
+from syncd.config.units import parse_duration
 from syncd.errors import UsageError
 from syncd.store import Directory, Link, NoSnapshotError, Snapshot, Store, paths
 from syncd.store.links import resolve
-from syncd.units import parse_duration
 
 
 def snapshot_number(store: Store, number: int | None, at: str | None) -> int | None:

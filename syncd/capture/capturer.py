@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from syncd.capture import logs
+from syncd.capture.budget import FileBudget
 from syncd.capture.completeness import Completeness, History
 from syncd.capture.formats import is_cut_short
-from syncd.capture.holdings import Holdings
 from syncd.capture.open_file import ChangedError, OpenFile
-from syncd.capture.readiness import NotReadyError, Readiness
 from syncd.capture.recognition import Kinds
 from syncd.capture.root import Listing, Root, VanishedError, name_of
+from syncd.capture.trial import Stamp
 from syncd.capture.view import Item, stamps_under
-from syncd.trial import Stamp
+from syncd.capture.writers import NotReadyError, Readiness
 
 # Two writes within one tick of the kernel's clock can leave the same stamp.
 _CLOCK_TICK_NS = 20_000_000
@@ -50,10 +50,10 @@ class Capture:
 class Capturer:
     """Its methods raise `NotReadyError`, `VanishedError`, or `OSError` for an unreadable file."""
 
-    def __init__(self, root: Root, kinds: Kinds, holdings: Holdings, settle: float) -> None:
+    def __init__(self, root: Root, kinds: Kinds, budget: FileBudget, settle: float) -> None:
         self.root = root
         self.kinds = kinds
-        self.holdings = holdings
+        self.budget = budget
         self.readiness = Readiness(root.path, settle)
         self.completeness = Completeness(root.path, kinds, self.readiness)
         self._overwritten_in_flight: set[str] = set()
@@ -90,7 +90,7 @@ class Capturer:
         with self._capturing(item.path) as capture:
             stamps, inside = self._list_checkpoint(item.path)
             self.completeness.require(item.path, item.kind, {**surroundings, **inside}, history)
-            pin = self.holdings.can_pin(len(stamps))
+            pin = self.budget.can_pin(len(stamps))
             capture.stamps.update(stamps)
             for path, stamp in stamps.items():
                 self._add(capture, path, stamp)
@@ -109,7 +109,7 @@ class Capturer:
         try:
             for file in capture.files:
                 if self._needs_a_copy(capture, file):
-                    self.holdings.spool(file)
+                    self.budget.spool(file)
             yield
             for file in capture.files:
                 if not file.may_grow and file.has_changed():
@@ -123,7 +123,7 @@ class Capturer:
             self.readiness.forget(key)
 
     def release(self, capture: Capture) -> None:
-        self.holdings.release(capture.files)
+        self.budget.release(capture.files)
 
     @contextmanager
     def _capturing(self, path: str) -> Iterator[Capture]:
@@ -143,7 +143,7 @@ class Capturer:
 
     def _open_file(self, capture: Capture, path: str) -> OpenFile:
         file = OpenFile(self.root, path)
-        self.holdings.hold(file)
+        self.budget.hold(file)
         capture.files.append(file)
         capture.stamps[path] = file.stamp
         return file

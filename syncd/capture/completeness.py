@@ -8,11 +8,11 @@ from pathlib import Path
 
 from syncd.capture.exclusions import Reason
 from syncd.capture.kind import COMPLETE_MARKER, Verdict, without_numbers
-from syncd.capture.readiness import NotReadyError, Readiness
 from syncd.capture.recognition import Kinds, candidates
 from syncd.capture.root import Listing, join, name_of, parent_of
+from syncd.capture.trial import Stamp
 from syncd.capture.view import stamps_under
-from syncd.trial import Stamp
+from syncd.capture.writers import NotReadyError, Readiness
 
 DOUBT_SECONDS = 60.0
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from syncd.capture import database_copier
-from syncd.capture.readiness import NotReadyError
+from syncd.capture.writers import NotReadyError
 
 _SIDE_ENDINGS = ("-wal", "-shm", "-journal")
 _LONGEST_COPY_SECONDS = 600

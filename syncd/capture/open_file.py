@@ -3,10 +3,10 @@
 import os
 import threading
 
-from syncd import linux
-from syncd.capture.readiness import NotReadyError
+from syncd.base import linux
 from syncd.capture.root import Root, VanishedError
-from syncd.trial import Stamp
+from syncd.capture.trial import Stamp
+from syncd.capture.writers import NotReadyError
 
 _FILLS_THE_CACHE = 64 * 1024
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from syncd import registry
+from syncd.base import registry
 from syncd.capture.kind import (
     COMPLETE_MARKER,
     Candidate,

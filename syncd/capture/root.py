@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from syncd import linux
+from syncd.base import linux
 from syncd.capture.exclusions import Exclusions, Reason
-from syncd.trial import Stamp
+from syncd.capture.trial import Stamp
 
 _GONE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE}
 _KEPT_TYPES = {stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK}

@@ -8,12 +8,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 
-from syncd.capture.hints import Hints
+from syncd.capture.events import Events
 from syncd.capture.layout import Layout
 from syncd.capture.logs import log_format
 from syncd.capture.root import Listing, Root, VanishedError, join, name_of, parent_of
+from syncd.capture.trial import Stamp
 from syncd.capture.view import TrialView
-from syncd.trial import Stamp
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Scanner:
         self._poll_seconds = poll_seconds
         self._use_events = use_events
         self._on_change = on_change
-        self._hints = Hints(root.path)
+        self._events = Events(root.path)
         self._lock = threading.Lock()
         self._listings: dict[str, Listing] = {}
         self._root_inode: int | None = None
@@ -55,14 +55,14 @@ class Scanner:
 
     @property
     def has_events(self) -> bool:
-        return self._hints.active
+        return self._events.active
 
     def scan(self, *, all_logs: bool = False, full: bool = False) -> None:
-        """Bring `views` up to date with the hints and some peeks, or with more as asked."""
+        """Bring `views` up to date with the events and some peeks, or with more as asked."""
         with self._lock:
             now = time.monotonic()
             period = _FULL_SCAN_SECONDS if self.has_events else self._poll_seconds
-            hinted = self._hints.take()
+            hinted = self._events.take()
             new_rules = self.root.exclusions.reload()
             full |= self._follow_root() or new_rules or now - self._last_full_scan >= period
             if full or hinted is None:
@@ -74,19 +74,19 @@ class Scanner:
     def close(self) -> None:
         with self._lock:
             self._use_events = False
-            self._hints.stop()
+            self._events.stop()
 
     def _follow_root(self) -> bool:
         """Notice a root that was deleted or replaced, which silences its events."""
         stamp = self._stamp("")
         inode = stamp.inode if stamp else None
-        if inode == self._root_inode and not self._hints.died:
+        if inode == self._root_inode and not self._events.died:
             return False
         if inode is None:
             log.warning("%s is gone; the store keeps its data until it is back", self.root.path)
-            self._hints.stop()
+            self._events.stop()
         elif self._use_events:
-            self._hints.start()
+            self._events.start()
         self._root_inode = inode
         return True
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from syncd.capture.exclusions import Reason
 from syncd.capture.root import join
 from syncd.capture.view import TrialView
-from syncd.units import count, format_size
+from syncd.config.units import count, format_size
 
 _NAMES_SHOWN = 5
 

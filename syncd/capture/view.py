@@ -9,7 +9,7 @@ from pathlib import Path
 
 from syncd.capture.logs import log_format
 from syncd.capture.root import Listing, join
-from syncd.trial import Stamp, Trial
+from syncd.capture.trial import Stamp, Trial
 
 
 class Role(Enum):

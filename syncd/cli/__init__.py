@@ -15,11 +15,11 @@ from typing import Annotated
 import typer
 
 import syncd
+from syncd.base.log_output import start_logging
+from syncd.base.tuning import tune_process
 from syncd.cli._help import Command, Group
 from syncd.cli._terminal import open_closed_streams
 from syncd.errors import SyncdError
-from syncd.log_output import start_logging
-from syncd.process import tune_process
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ RETENTION = ("keep", "keep_within", "keep_checkpoints")
 
 
 def retention_of(options: Mapping[str, object]) -> "Retention":
-    from syncd.config import Settings
+    from syncd.config.settings import Settings
     from syncd.store import Retention
 
     settings = Settings.of(".", options)

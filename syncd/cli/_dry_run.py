@@ -3,15 +3,15 @@
 from syncd.capture.survey import describe_files, describe_left_out
 from syncd.capture.view import Role, TrialView
 from syncd.cli._terminal import format_table, say
-from syncd.config import Settings
-from syncd.parts import Parts
-from syncd.units import count, format_size
+from syncd.config.settings import Settings
+from syncd.config.units import count, format_size
+from syncd.daemon.components import Components
 
 _HEADER = ("TRIAL", "FILES", "SIZE", "CHECKPOINTS")
 
 
 def dry_run(settings: Settings) -> None:
-    parts = Parts(settings)
+    parts = Components(settings)
     parts.scanner.scan(full=True)
     views = parts.scanner.views.values()
     trials = [(view, view.as_trial(settings.root, settings.trial)) for view in views]

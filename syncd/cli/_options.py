@@ -9,9 +9,9 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from syncd.config import OPTIONS, Settings, flag_of
-from syncd.log_output import start_logging
-from syncd.units import format_duration
+from syncd.base.log_output import start_logging
+from syncd.config.settings import OPTIONS, Settings, flag_of
+from syncd.config.units import format_duration
 
 
 class Panel(NamedTuple):
@@ -50,7 +50,7 @@ def with_settings(
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def run(config: Path | None, **arguments: Any) -> None:
-            from syncd.config_sources import gather, log_format
+            from syncd.config.sources import gather, log_format
 
             given = {name: arguments.pop(name) for name in names}
             if "log_format" in names:  # first, so that a wrong setting is told in that format

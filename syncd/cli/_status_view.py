@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from syncd.cli._terminal import Colour, coloured, format_table, width_of, wrapped
-from syncd.reporting.outlook import Outlook
-from syncd.reporting.report import TrialReport
-from syncd.units import count, format_age, format_size
+from syncd.config.units import count, format_age, format_size
+from syncd.daemon.reporting.client import StatusView
+from syncd.daemon.reporting.report import TrialReport
 
 _HEADER = ("TRIAL", "STATE", "LAST SNAPSHOT", "SAFE CHECKPOINT", "ROWS TO SEND", "RUN")
 _COLOURS: dict[str, Colour] = {"waiting": "yellow", "failing": "red"}
@@ -17,12 +17,12 @@ _PROBLEMS_SHOWN = 5
 Line = tuple[str, Colour | None]
 
 
-def render(outlook: Outlook, width: int | None = None, height: int | None = None) -> list[str]:
+def render(view: StatusView, width: int | None = None, height: int | None = None) -> list[str]:
     """With a `height`, what is not safe comes first and the rest is cut."""
-    trials = outlook.trials
+    trials = view.trials
     if height:
         trials = tuple(sorted(trials, key=lambda t: (t.state != "failing", t.state == "safe")))
-    top, bottom = list(_heading(outlook, width)), list(_summary(outlook, width))
+    top, bottom = list(_heading(view, width)), list(_summary(view, width))
     body = list(_trials(trials, width))
 
     def rows(lines: Sequence[Line]) -> int:
@@ -38,19 +38,17 @@ def render(outlook: Outlook, width: int | None = None, height: int | None = None
     return [coloured(line, colour) for line, colour in lines]
 
 
-def _heading(outlook: Outlook, width: int | None) -> Iterator[Line]:
+def _heading(view: StatusView, width: int | None) -> Iterator[Line]:
     def field(name: str, text: str, colour: Colour | None = None) -> Iterator[Line]:
         return ((line, colour) for line in wrapped(text, width, " " * 8, f"{name:8}"))
 
-    is_well = outlook.daemon.state in ("running", "starting", "stopped")
-    yield from field("root", outlook.root)
-    yield from field(
-        "daemon", outlook.daemon.describe(outlook.state_dir), None if is_well else "red"
-    )
-    if outlook.store:
-        newest = f"snapshot {outlook.snapshot}" if outlook.snapshot else "no snapshot yet"
-        yield from field("store", f"{outlook.store}, {newest}")
-    done, total = outlook.upload
+    is_well = view.daemon.state in ("running", "starting", "stopped")
+    yield from field("root", view.root)
+    yield from field("daemon", view.daemon.describe(view.state_dir), None if is_well else "red")
+    if view.store:
+        newest = f"snapshot {view.snapshot}" if view.snapshot else "no snapshot yet"
+        yield from field("store", f"{view.store}, {newest}")
+    done, total = view.upload
     if done < total:
         yield from field("upload", f"{format_size(done)} of {format_size(total)}")
 
@@ -104,26 +102,26 @@ def _details(trial: TrialReport, width: int | None, *, with_links: bool) -> Iter
         yield from ((line, None) for line in wrapped(note, width, "    ", "  "))
 
 
-def _summary(outlook: Outlook, width: int | None) -> Iterator[Line]:
-    notes: list[Line] = [(problem, "red") for problem in outlook.problems[:_PROBLEMS_SHOWN]]
-    if (more := len(outlook.problems) - _PROBLEMS_SHOWN) > 0:
+def _summary(view: StatusView, width: int | None) -> Iterator[Line]:
+    notes: list[Line] = [(problem, "red") for problem in view.problems[:_PROBLEMS_SHOWN]]
+    if (more := len(view.problems) - _PROBLEMS_SHOWN) > 0:
         notes.append((f"and {more:,} more, which --json lists", "red"))
-    if outlook.rests_on_settle_time:
+    if view.rests_on_settle_time:
         note = "open files cannot be seen here, so a file counts as whole after the settle time"
         notes.append((note, "yellow"))
-    notes.append((_verdict(outlook), "green" if outlook.safe else "yellow"))
+    notes.append((_verdict(view), "green" if view.safe else "yellow"))
     for note, colour in notes:
         yield from ((line, colour) for line in wrapped(note, width, "  ", ""))
 
 
-def _verdict(outlook: Outlook) -> str:
-    if outlook.safe:
-        return f"all is safe: {count(len(outlook.trials), 'trial')}"
-    states: Counter[str] = Counter(trial.state for trial in outlook.trials)
+def _verdict(view: StatusView) -> str:
+    if view.safe:
+        return f"all is safe: {count(len(view.trials), 'trial')}"
+    states: Counter[str] = Counter(trial.state for trial in view.trials)
     causes = [f"{count(states[state], 'trial')} {state}" for state in _COLOURS if states[state]]
-    if outlook.problems:
-        causes.append(count(len(outlook.problems), "problem"))
-    if (state := outlook.daemon.state) != "running":
+    if view.problems:
+        causes.append(count(len(view.problems), "problem"))
+    if (state := view.daemon.state) != "running":
         causes.append(f"the daemon is {state}")
     return f"not all is safe: {', '.join(causes)}"
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
-from syncd.log_output import is_log_json, printable
-from syncd.units import format_size
+from syncd.base.log_output import is_log_json, printable
+from syncd.config.units import format_size
 
 log = logging.getLogger(__name__)
 

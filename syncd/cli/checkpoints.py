@@ -7,8 +7,8 @@ import typer
 
 from syncd.cli._options import READING, JsonOption, StoreArgument
 from syncd.cli._terminal import print_json, print_table, say
+from syncd.config.units import format_size
 from syncd.errors import UsageError
-from syncd.units import format_size
 
 if TYPE_CHECKING:
     from syncd.browsing.checkpoints import Listed

@@ -7,8 +7,8 @@ import typer
 
 from syncd.cli._options import SYNCING, JsonOption, RootArgument, with_settings
 from syncd.cli._terminal import Colour, coloured, print_json, terminal_width, wrapped
-from syncd.config import OPTIONS, Settings
-from syncd.units import count
+from syncd.config.settings import OPTIONS, Settings
+from syncd.config.units import count
 
 if TYPE_CHECKING:
     from syncd.doctor import Finding

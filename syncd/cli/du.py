@@ -3,7 +3,7 @@
 from syncd.cli._browsing import RETENTION, retention_of
 from syncd.cli._options import READING, JsonOption, StoreArgument, with_settings
 from syncd.cli._terminal import print_json, print_table, say
-from syncd.units import format_size
+from syncd.config.units import format_size
 
 PANEL = READING
 EXAMPLE = "syncd du s3://bucket/sweep --keep 1"

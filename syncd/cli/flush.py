@@ -6,9 +6,9 @@ import typer
 
 from syncd.cli._options import SYNCING, JsonOption, RootArgument, with_settings
 from syncd.cli._terminal import coloured, print_json, showing_progress, terminal_width, wrapped
-from syncd.config import Settings
+from syncd.config.settings import Settings
+from syncd.config.units import parse_duration
 from syncd.errors import UsageError
-from syncd.units import parse_duration
 
 PANEL = SYNCING
 EXAMPLE = "syncd flush runs --timeout 10m"
@@ -30,16 +30,16 @@ def command(
     """
     import msgspec
 
-    from syncd.reporting.outlook import Observer
+    from syncd.daemon.reporting.client import StatusClient
 
     settings = Settings.of(root, options)
     try:
         seconds = None if timeout is None else parse_duration(timeout)
     except ValueError as error:
         raise UsageError(f"--timeout cannot be {timeout!r}", str(error)) from None
-    observer = Observer(settings.root, settings.state)
-    with showing_progress("uploading", observer.upload_progress):
-        status = observer.flush(seconds)
+    client = StatusClient(settings.root, settings.state)
+    with showing_progress("uploading", client.upload_progress):
+        status = client.flush(seconds)
     if as_json:
         print_json({"safe": status.is_safe, **msgspec.structs.asdict(status)})
     else:

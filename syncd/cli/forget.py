@@ -7,8 +7,8 @@ import typer
 from syncd.cli._browsing import numbers
 from syncd.cli._options import CARING, StoreArgument
 from syncd.cli._terminal import say
+from syncd.config.units import count, format_size
 from syncd.errors import SyncdError, UsageError
-from syncd.units import count, format_size
 
 PANEL = CARING
 EXAMPLE = "syncd forget s3://bucket/sweep trial-7/secrets.yaml --purge"

@@ -9,7 +9,7 @@ import typer
 from syncd.cli._browsing import AtOption, looking_in
 from syncd.cli._options import READING, JsonOption, SnapshotOption, StoreArgument
 from syncd.cli._terminal import print_json, print_table
-from syncd.units import format_size
+from syncd.config.units import format_size
 
 if TYPE_CHECKING:
     from syncd.store import Entry

@@ -14,7 +14,7 @@ def command(as_json: JsonOption = False) -> None:
 
     Each is loaded. If one fails, the cause is shown and the exit code is 1.
     """
-    from syncd import registry
+    from syncd.base import registry
 
     plugins = registry.survey()
     problems = [plugin.problem for plugin in plugins if plugin.problem]

@@ -8,9 +8,9 @@ import typer
 from syncd.cli._browsing import AtOption
 from syncd.cli._options import READING, SnapshotOption, StoreArgument, with_settings
 from syncd.cli._terminal import showing_progress
-from syncd.config import Settings
+from syncd.config.settings import Settings
+from syncd.config.units import count, format_size
 from syncd.errors import SyncdError, UsageError
-from syncd.units import count, format_size
 
 if TYPE_CHECKING:
     from pathlib import Path

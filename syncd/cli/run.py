@@ -20,12 +20,12 @@ def command(
     ] = None,
 ) -> None:
     """Restore the root, run a training command beside the daemon, and finish safely."""
-    from syncd.supervisor.program import find_program
-    from syncd.supervisor.signals import Signals
+    from syncd.run.program import find_program
+    from syncd.run.signals import Signals
 
     signals = Signals()  # before the other imports, which take a while
     find_program(arguments or ())
-    from syncd.shutdown import exit_now
-    from syncd.supervisor.job import Job
+    from syncd.base.grace import exit_now
+    from syncd.run.job import Job
 
     exit_now(Job(root, options, arguments or (), signals, showing_progress).run())

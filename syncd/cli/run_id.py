@@ -3,10 +3,10 @@
 import logging
 import shlex
 
+from syncd.base.redaction import redact
 from syncd.cli._options import SYNCING, JsonOption, with_settings
 from syncd.cli._terminal import print_json, say
-from syncd.config import Settings
-from syncd.redaction import redact
+from syncd.config.settings import Settings
 
 PANEL = SYNCING
 EXAMPLE = "syncd run-id --to s3://bucket/bert --track wandb://team/bert > run.env"
@@ -17,9 +17,9 @@ log = logging.getLogger(__name__)
 @with_settings("run-id", "to", "track", "experiment", "trial")
 def command(options: dict[str, object], as_json: JsonOption = False) -> None:
     """Print the variables that lead a trainer's own logging to one stable run."""
-    from syncd.snapshotter.service import writer_name
+    from syncd.run.own_tracking import require_tracker, run_variables
+    from syncd.snapshotter.pipeline import writer_name
     from syncd.store import Store
-    from syncd.supervisor.own_tracking import require_tracker, run_variables
 
     settings = Settings.of(".", options)
     require_tracker(settings)

@@ -4,7 +4,7 @@ import logging
 
 from syncd.cli._options import READING, JsonOption, StoreArgument
 from syncd.cli._terminal import print_json, print_table
-from syncd.units import format_size
+from syncd.config.units import format_size
 
 PANEL = READING
 EXAMPLE = "syncd snapshots s3://bucket/sweep"

@@ -11,10 +11,10 @@ import typer
 
 from syncd.cli._options import SYNCING, JsonOption, RootArgument, with_settings
 from syncd.cli._terminal import print_json, terminal_width
-from syncd.config import Settings
+from syncd.config.settings import Settings
 
 if TYPE_CHECKING:
-    from syncd.reporting.outlook import Observer, Outlook
+    from syncd.daemon.reporting.client import StatusClient, StatusView
 
 PANEL = SYNCING
 EXAMPLE = "syncd status runs --watch"
@@ -36,54 +36,54 @@ def command(
 
     It also works when the daemon is dead or stuck. The exit code is 0 only if all is safe.
     """
-    from syncd.reporting.outlook import Observer
+    from syncd.daemon.reporting.client import StatusClient
 
     settings = Settings.of(root, options)
-    observer = Observer(settings.root, settings.state)
+    client = StatusClient(settings.root, settings.state)
     if watch and sys.stdout.isatty() and not as_json:
-        _draw(observer)
+        _draw(client)
     elif watch:
-        _print_changes(observer, as_json)
-    outlook = observer.look()
-    _print(outlook, as_json)
-    raise typer.Exit(0 if outlook.safe else 1)
+        _print_changes(client, as_json)
+    view = client.look()
+    _print(view, as_json)
+    raise typer.Exit(0 if view.safe else 1)
 
 
-def _print(outlook: "Outlook", as_json: bool, *, indent: int | None = 2) -> None:
+def _print(view: "StatusView", as_json: bool, *, indent: int | None = 2) -> None:
     from syncd.cli._status_view import render
 
     if as_json:
-        print_json(outlook, indent=indent)
+        print_json(view, indent=indent)
     else:
-        sys.stdout.write("".join(f"{line}\n" for line in render(outlook, terminal_width())))
+        sys.stdout.write("".join(f"{line}\n" for line in render(view, terminal_width())))
     sys.stdout.flush()
 
 
-def _outlooks(observer: "Observer") -> Iterator["Outlook"]:
+def _views(client: "StatusClient") -> Iterator["StatusView"]:
     while True:
         started = time.process_time()
-        yield observer.look()
+        yield client.look()
         time.sleep(max(_REFRESH_SECONDS, (time.process_time() - started) / _SHARE_OF_A_CORE))
 
 
-def _print_changes(observer: "Observer", as_json: bool) -> None:
+def _print_changes(client: "StatusClient", as_json: bool) -> None:
     earlier = None
-    for outlook in _outlooks(observer):
-        news = outlook.daemon.state, outlook.snapshot, outlook.problems, outlook.trials
+    for view in _views(client):
+        news = view.daemon.state, view.snapshot, view.problems, view.trials
         if news != earlier:
-            _print(outlook, as_json, indent=None)
+            _print(view, as_json, indent=None)
         earlier = news
 
 
-def _draw(observer: "Observer") -> None:
+def _draw(client: "StatusClient") -> None:
     """Ctrl-C returns, so that the last word stays on the screen and in the exit code."""
     from syncd.cli._status_view import render
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # the terminal must be put back
     sys.stdout.write(_ENTER_SCREEN)
     try:
-        for outlook in _outlooks(observer):
-            sys.stdout.write(_REDRAW + "\n".join(render(outlook, *shutil.get_terminal_size())))
+        for view in _views(client):
+            sys.stdout.write(_REDRAW + "\n".join(render(view, *shutil.get_terminal_size())))
             sys.stdout.flush()
     except KeyboardInterrupt:
         return

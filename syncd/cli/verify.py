@@ -7,8 +7,8 @@ import typer
 from syncd.cli._browsing import numbers
 from syncd.cli._options import CARING, JsonOption, StoreArgument
 from syncd.cli._terminal import print_json, say
+from syncd.config.units import count, format_size
 from syncd.errors import StoreError
-from syncd.units import count, format_size
 
 PANEL = CARING
 EXAMPLE = "syncd verify s3://bucket/sweep --data"

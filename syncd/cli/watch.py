@@ -5,14 +5,14 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
+from syncd.base.grace import Grace, exit_now
 from syncd.cli._options import SYNCING, RootArgument, with_settings
 from syncd.cli._terminal import showing_progress
-from syncd.config import Settings
-from syncd.shutdown import Grace, exit_now
-from syncd.summary import sum_up
+from syncd.config.settings import Settings
+from syncd.daemon.summary import sum_up
 
 if TYPE_CHECKING:
-    from syncd.daemon import Daemon
+    from syncd.daemon.daemon import Daemon
 
 PANEL = SYNCING
 EXAMPLE = "syncd watch runs --to s3://bucket/sweep --track mlflow://sweep"
@@ -29,7 +29,7 @@ def command(root: RootArgument, options: dict[str, object]) -> None:
         dry_run(settings)
         return
     ending = _Ending(settings.grace)  # before the imports, which take a while
-    from syncd.hosted import HostedDaemon
+    from syncd.daemon.hosted import HostedDaemon
 
     daemon = HostedDaemon(root, **options)
     ending.hurry(daemon)

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from syncd.config import Settings
+from syncd.config.settings import Settings
+from syncd.daemon.reporting.endpoint import Endpoint
+from syncd.daemon.state import state_directory
 from syncd.doctor import machine, root
 from syncd.doctor.finding import Finding
 from syncd.doctor.store import check_store
 from syncd.errors import SyncdError, UsageError
 from syncd.metrics import check_tracker
-from syncd.reporting.endpoint import Endpoint
-from syncd.state import state_directory
 from syncd.store.backends import local_path_of
 
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from syncd import linux
+from syncd.base import linux
+from syncd.config.units import format_size
+from syncd.daemon.state import locked_since, nearest_existing
 from syncd.doctor.finding import Finding
 from syncd.errors import SyncdError
-from syncd.state import locked_since, nearest_existing
-from syncd.supervisor.program import find_program
-from syncd.units import format_size
+from syncd.run.program import find_program
 
 _TOO_LITTLE_BYTES = 64 << 20
 _LITTLE_BYTES = 2 << 30

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from syncd import linux
+from syncd.base import linux
+from syncd.capture.events import Events
 from syncd.capture.exclusions import Exclusions
-from syncd.capture.hints import Hints
 from syncd.capture.root import Root, VanishedError, join
-from syncd.config import Settings
+from syncd.capture.trial import Stamp
+from syncd.config.settings import Settings
+from syncd.config.units import count, format_size
+from syncd.daemon.state import nearest_existing
 from syncd.doctor.finding import Finding
 from syncd.errors import SyncdError
-from syncd.state import nearest_existing
-from syncd.trial import Stamp
-from syncd.units import count, format_size
 
 MOST_WATCHES = Path("/proc/sys/fs/inotify/max_user_watches")
 
@@ -125,10 +125,10 @@ def _shows_writers(root: Root, path: str) -> bool:
 
 
 def _check_events(root: Path) -> Finding:
-    hints = Hints(root)
-    hints.start()
-    is_watched = hints.active
-    hints.stop()
+    events = Events(root)
+    events.start()
+    is_watched = events.active
+    events.stop()
     if not is_watched:
         text = "cannot watch the root for events, so it would be polled"
         return Finding("events", "warning", text, _RAISE_THE_LIMITS)

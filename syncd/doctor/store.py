@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from syncd.base.redaction import redact
 from syncd.doctor.finding import Finding
 from syncd.errors import StoreError, SyncdError
-from syncd.redaction import redact
 from syncd.store import Limits
 from syncd.store.backends import Backend, backend_for, local_path_of
 from syncd.store.backends.retrying import RetryingBackend

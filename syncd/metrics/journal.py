@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from syncd.database import is_damage, open_database
+from syncd.base.sqlite import is_damage, open_database
 from syncd.errors import SyncdError
 from syncd.metrics.protocol import Checkpoint, Receipt
-from syncd.metrics.records import Bookmark, Cursor, Entry, TrialRecord
+from syncd.metrics.records import Bookmark, Cursor, StoredRow, TrialState
 
 _T = TypeVar("_T")
 
@@ -39,13 +39,13 @@ class JournalError(SyncdError):
     """The journal could not be read or written. What it held before is intact, or is reread."""
 
 
-class Waiting(NamedTuple):
+class PendingRow(NamedTuple):
     """A row that a run does not show."""
 
     number: int
     id: int
     begins_attempt: bool
-    entry: Entry
+    entry: StoredRow
 
 
 class Journal:
@@ -89,16 +89,16 @@ class Journal:
 
     # Trials
 
-    def trials(self) -> dict[int, TrialRecord]:
+    def trials(self) -> dict[int, TrialState]:
         found = self._run("SELECT trial, record FROM trials ORDER BY trial")
-        return {trial: self._decode(record, TrialRecord) for trial, record in found}
+        return {trial: self._decode(record, TrialState) for trial, record in found}
 
-    def add_trial(self, record: TrialRecord) -> int:
+    def add_trial(self, record: TrialState) -> int:
         with self.transaction() as database:
             added = database.execute("INSERT INTO trials (record) VALUES (?)", [_encode(record)])
             return added.lastrowid or 0
 
-    def save_trial(self, trial: int, record: TrialRecord) -> None:
+    def save_trial(self, trial: int, record: TrialState) -> None:
         self._run("UPDATE trials SET record = ? WHERE trial = ?", _encode(record), trial)
 
     def clear_rows(self, trial: int) -> None:
@@ -157,7 +157,7 @@ class Journal:
             trial, json.dumps(list(ids)),
         ))  # fmt: skip
 
-    def add_rows(self, trial: int, rows: Iterable[Waiting]) -> None:
+    def add_rows(self, trial: int, rows: Iterable[PendingRow]) -> None:
         """A row that is there already keeps its number, and gets back its values."""
         with self.transaction() as database:
             database.executemany(
@@ -214,13 +214,17 @@ class Journal:
         found = self._run(f"SELECT number {_UNSHOWN} LIMIT 1", trial, after, run)
         return int(found[0][0]) if found else None
 
-    def unshown(self, trial: int, run: int, after: int, *, rows: int, size: int) -> list[Waiting]:
+    def unshown(
+        self, trial: int, run: int, after: int, *, rows: int, size: int
+    ) -> list[PendingRow]:
         """The next rows that the run lacks, until their number or their bytes reach the limit."""
         waiting = []
         query = f"SELECT number, id, begins, entry {_UNSHOWN} LIMIT ?"
         with self.transaction() as database:
             for number, row_id, begins, entry in database.execute(query, (trial, after, run, rows)):
-                waiting.append(Waiting(number, row_id, bool(begins), self._decode(entry, Entry)))
+                waiting.append(
+                    PendingRow(number, row_id, bool(begins), self._decode(entry, StoredRow))
+                )
                 if (size := size - len(entry)) <= 0:
                     break
         return waiting

@@ -9,11 +9,11 @@ from typing import BinaryIO
 
 from blake3 import blake3
 
-from syncd.linux import has_writer
-from syncd.metrics.readers.blame import blaming
+from syncd.base.linux import has_writer
+from syncd.capture.trial import Stamp
+from syncd.metrics.readers.plugin_errors import naming_the_plugin
 from syncd.metrics.readers.protocol import Batch, Reader, ReadRequest
 from syncd.metrics.records import Bookmark
-from syncd.trial import Stamp
 
 # A seal covers this much at each end of what was read, so an append costs the same in any log.
 _SEALED_BYTES = 64 * 1024
@@ -42,7 +42,10 @@ class Log:
         ahead = self._bytes(bookmark.offset, _GUARDED_BYTES)
         request = ReadRequest(self._path, bookmark.offset, bookmark.memo, self._step_key, closed)
         # A buffer of its own for each read: an older one could hold bytes from before a rewrite.
-        with open(self._file.fileno(), "rb", closefd=False) as file, blaming(self._reader):
+        with (
+            open(self._file.fileno(), "rb", closefd=False) as file,
+            naming_the_plugin(self._reader),
+        ):
             file.seek(bookmark.offset)
             batch = self._reader.read(file, request)
         seal = self._seal(batch.offset)

@@ -6,17 +6,17 @@ a claim need only wait that long, plus the time that writes stay in flight, to b
 
 import time
 
+from syncd.metrics.cursor import RunCursor
 from syncd.metrics.protocol import Claim
-from syncd.metrics.tally import Tally
 
 LEASE = 2.0
 ABANDONED_AFTER = 15.0
 
 
 class Ownership:
-    def __init__(self, node: str, tally: Tally) -> None:
+    def __init__(self, node: str, cursor: RunCursor) -> None:
         self._node = node
-        self._tally = tally
+        self._cursor = cursor
         self._stuck: tuple[int, float] | None = None
 
     def holds(self, shown: Claim | None) -> bool:
@@ -24,11 +24,11 @@ class Ownership:
 
     def is_displaced(self, shown: Claim | None) -> bool:
         """A node that never held the run is not displaced: it is the successor."""
-        ours = self._tally.cursor.claim
+        ours = self._cursor.saved.claim
         return bool(shown and ours and shown > ours and not self.holds(shown))
 
     def next_claim(self, shown: Claim | None, source: str) -> Claim:
-        ours = self._tally.cursor.claim
+        ours = self._cursor.saved.claim
         if ours and (shown is None or shown < ours):
             # A displaced sender overwrote our claim before it noticed.
             return Claim(ours.epoch, self._node, source)
@@ -41,9 +41,11 @@ class Ownership:
         It may if the trial has moved back here: its logs go on from the successor's newest row,
         and the successor does not send what follows. Merely restarting gives a node neither.
         """
-        cursor = self._tally.cursor
+        cursor = self._cursor.saved
         if not (
-            self._tally.pending and cursor.length > cursor.reach and self._tally.is_continued_here()
+            self._cursor.pending
+            and cursor.length > cursor.reach
+            and self._cursor.is_continued_here()
         ):
             self._stuck = None
             return None

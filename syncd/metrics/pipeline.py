@@ -7,24 +7,24 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
+from syncd.base.redaction import redact
+from syncd.base.schedule import Schedule
+from syncd.capture.trial import Trial
 from syncd.errors import SyncdError
-from syncd.metrics.courier import Route
-from syncd.metrics.dispatch import Dispatch
-from syncd.metrics.feed import Event, Feed, FeedOptions, run_name
+from syncd.metrics.delivery import Route
 from syncd.metrics.identity import Experiment, run_key
 from syncd.metrics.journal import JournalError
-from syncd.metrics.ledger import Ledger
 from syncd.metrics.protocol import Checkpoint, State
 from syncd.metrics.readers import Catalog, describe
-from syncd.metrics.schedule import Schedule
+from syncd.metrics.routing import Router
 from syncd.metrics.status import RunPlan, RunStatus, problems_of, status_of
+from syncd.metrics.tailer import Event, Tailer, TailerOptions, run_name
 from syncd.metrics.trackers import create_trackers
-from syncd.redaction import redact
-from syncd.trial import Trial
+from syncd.metrics.trial_journal import TrialJournal
 
 log = logging.getLogger(__name__)
 
-_Work = Feed | Ledger | Literal["start"]
+_Work = Tailer | TrialJournal | Literal["start"]
 
 _POLL_SECONDS = 0.02
 _RETRY_SECONDS = 1.0
@@ -54,11 +54,11 @@ class MetricsPipeline:
         self._directory = state_dir.absolute() / "metrics"
         self._trackers = create_trackers(trackers, self._directory)
         self._experiment = experiment or (lambda: Experiment(str(root.resolve()), root.name))
-        self._options = FeedOptions(catalog, step_key, single_run, settle, experiment is None)
-        self._feeds: dict[str, Feed] = {}
+        self._options = TailerOptions(catalog, step_key, single_run, settle, experiment is None)
+        self._tailers: dict[str, Tailer] = {}
         self._schedule: Schedule[_Work] = Schedule()
         self._reader = threading.Thread(target=self._read, name="syncd-reader", daemon=True)
-        self._dispatch: Dispatch | None = None
+        self._router: Router | None = None
         self._troubles: dict[_Work, str] = {}
         self._earlier_progress = 0
         self._draining = threading.Lock()
@@ -86,15 +86,15 @@ class MetricsPipeline:
 
     def observe(self, trial: Trial) -> None:
         """The trial's files may have changed."""
-        feed = self._feed(trial.name)
-        feed.trial, feed.forgotten = trial, False
-        self._schedule.wake(feed)
+        tailer = self._tailer(trial.name)
+        tailer.trial, tailer.forgotten = trial, False
+        self._schedule.wake(tailer)
 
     def forget(self, name: str) -> None:
         """The trial is gone. Rows that have been read are still delivered."""
-        if feed := self._feeds.get(name):
-            feed.forgotten = True
-            self._schedule.wake(feed)
+        if tailer := self._tailers.get(name):
+            tailer.forgotten = True
+            self._schedule.wake(tailer)
 
     def announce(self, name: str, state: State) -> None:
         """Set the run's state, after the rows written so far. It outranks what the files say."""
@@ -106,8 +106,8 @@ class MetricsPipeline:
 
     def has_heard(self, name: str) -> bool:
         """Whether all that was said of this trial so far is in the journal."""
-        feed = self._feeds.get(name)
-        return feed is None or not feed.events
+        tailer = self._tailers.get(name)
+        return tailer is None or not tailer.events
 
     def note_checkpoint(self, name: str, path: str, url: str, step: int | None) -> None:
         """Refer to a committed checkpoint from the trial's runs."""
@@ -117,7 +117,7 @@ class MetricsPipeline:
     def progress(self) -> int:
         """Grows whenever a tracker confirms something."""
         routes = self._routes()
-        done = sum(route.sender.tally.confirmations + route.completions for route in routes)
+        done = sum(route.sender.cursor.confirmations + route.completions for route in routes)
         return self._earlier_progress + done
 
     def drain(self, should_stop: Callable[[], bool]) -> bool:
@@ -132,36 +132,42 @@ class MetricsPipeline:
                 return False
         try:
             while True:
-                dispatch = self._dispatch
+                router = self._router
                 safe = self._catch_up(should_stop) and self._deliver(should_stop)
-                if self._dispatch is dispatch or dispatch is None or should_stop():
+                if self._router is router or router is None or should_stop():
                     return safe
         finally:
             self._draining.release()
 
     def status(self) -> dict[str, list[RunStatus]]:
-        runs: dict[str, list[RunStatus]] = {name: [] for name in list(self._feeds)}
+        runs: dict[str, list[RunStatus]] = {name: [] for name in list(self._tailers)}
         for route in self._routes():
-            ledger = route.sender.ledger
-            feed = self._feeds.get(ledger.record.name)
-            if (feed and feed.ledger is ledger) or route.sender.tally.pending:
-                runs.setdefault(ledger.record.name, []).append(status_of(route))
+            trial_journal = route.sender.trial_journal
+            tailer = self._tailers.get(trial_journal.record.name)
+            if (tailer and tailer.trial_journal is trial_journal) or route.sender.cursor.pending:
+                runs.setdefault(trial_journal.record.name, []).append(status_of(route))
         return runs
 
     def unread(self) -> set[str]:
         """The trials whose latest observation has not been read to its end."""
-        feeds = self._observed() if self._trackers else []
-        return {feed.name for feed in feeds if feed.behind or feed.read_from is not feed.trial}
+        tailers = self._observed() if self._trackers else []
+        return {
+            tailer.name
+            for tailer in tailers
+            if tailer.behind or tailer.read_from is not tailer.trial
+        }
 
     def problems(self) -> list[str]:
         """All that is not yet safe."""
         if not self._trackers:
             return []
-        feeds = self._observed()
-        problems = sorted(set(self._troubles.copy().values())) if feeds else []
-        problems += [error for feed in feeds for error in feed.errors.values()]
-        if not problems and (unread := [feed for feed in feeds if not feed.read_at or feed.behind]):
-            names = ", ".join(feed.name or "the root" for feed in unread[:3])
+        tailers = self._observed()
+        problems = sorted(set(self._troubles.copy().values())) if tailers else []
+        problems += [error for tailer in tailers for error in tailer.errors.values()]
+        if not problems and (
+            unread := [tailer for tailer in tailers if not tailer.read_at or tailer.behind]
+        ):
+            names = ", ".join(tailer.name or "the root" for tailer in unread[:3])
             problems.append(f"the logs of {len(unread)} trials are not read to their end: {names}")
         return problems + [problem for route in self._routes() for problem in problems_of(route)]
 
@@ -179,74 +185,76 @@ class MetricsPipeline:
         name = run_name(trial, description)
         return [RunPlan(tracker.location, name, key, files) for tracker in self._trackers]
 
-    def _feed(self, name: str) -> Feed:
-        return self._feeds.get(name) or self._feeds.setdefault(name, Feed(name, self._options))
+    def _tailer(self, name: str) -> Tailer:
+        return self._tailers.get(name) or self._tailers.setdefault(
+            name, Tailer(name, self._options)
+        )
 
     def _tell(self, name: str, event: Event) -> None:
         if self._trackers:
-            feed = self._feed(name)
-            feed.events.append(event)
-            self._schedule.wake(feed)
+            tailer = self._tailer(name)
+            tailer.events.append(event)
+            self._schedule.wake(tailer)
 
-    def _observed(self) -> list[Feed]:
-        return [feed for feed in list(self._feeds.values()) if feed.trial]
+    def _observed(self) -> list[Tailer]:
+        return [tailer for tailer in list(self._tailers.values()) if tailer.trial]
 
     def _routes(self) -> list[Route]:
-        return dispatch.routes() if (dispatch := self._dispatch) else []
+        return router.routes() if (router := self._router) else []
 
     # Draining
 
     def _catch_up(self, should_stop: Callable[[], bool]) -> bool:
-        start, feeds = time.monotonic(), self._observed()
+        start, tailers = time.monotonic(), self._observed()
         settled = start + self._options.settle + 1
 
-        def is_read(feed: Feed) -> bool:
-            return feed.forgotten or feed.read_at >= (settled if feed.settling else start)
+        def is_read(tailer: Tailer) -> bool:
+            return tailer.forgotten or tailer.read_at >= (settled if tailer.settling else start)
 
-        for feed in feeds:
-            self._schedule.wake(feed)
-        while self._dispatch is None or not all(map(is_read, feeds)):
+        for tailer in tailers:
+            self._schedule.wake(tailer)
+        while self._router is None or not all(map(is_read, tailers)):
             if should_stop():
                 return False
-            if self._dispatch is None and self._troubles and not feeds:
+            if self._router is None and self._troubles and not tailers:
                 break
             time.sleep(_POLL_SECONDS)
         return True
 
     def _deliver(self, should_stop: Callable[[], bool]) -> bool:
-        if (dispatch := self._dispatch) is None:
+        if (router := self._router) is None:
             return not self._observed()
         start = time.monotonic()
-        goals = {route: route.sender.ledger.record.rows for route in dispatch.routes()}
+        goals = {route: route.sender.trial_journal.record.rows for route in router.routes()}
         marks = dict(goals)
 
         def is_over(route: Route) -> bool:
-            ledger, tally = route.sender.ledger, route.sender.tally
+            trial_journal, cursor = route.sender.trial_journal, route.sender.cursor
             # Rows that are read again, from the source on the run, get new numbers.
-            if ledger.rereading:
+            if trial_journal.rereading:
                 marks[route] = 0
                 return route.denied_at >= start
-            if marks[route] <= ledger.record.dropped:
-                marks[route] = ledger.record.rows
+            if marks[route] <= trial_journal.record.dropped:
+                marks[route] = trial_journal.record.rows
             # A trainer that is still writing may never let its sender fall idle.
-            overtaken = ledger.record.rows > tally.cursor.rows > marks[route]
+            overtaken = trial_journal.record.rows > cursor.saved.rows > marks[route]
             return max(route.idle_at, route.denied_at) >= start or overtaken
 
-        for courier in dispatch.couriers:
-            courier.hurry(start)
+        for delivery in router.deliveries:
+            delivery.hurry(start)
         try:
             waiting = list(goals)
             while waiting := [route for route in waiting if not is_over(route)]:
-                if should_stop() or self._dispatch is not dispatch:
+                if should_stop() or self._router is not router:
                     return False
                 time.sleep(_POLL_SECONDS)
         finally:
-            for courier in dispatch.couriers:
-                courier.hurry(None)
-        return not any(feed.errors for feed in self._observed()) and all(
+            for delivery in router.deliveries:
+                delivery.hurry(None)
+        return not any(tailer.errors for tailer in self._observed()) and all(
             route.denied_at < start
-            and route.sender.tally.cursor.rows >= goal
-            and not route.sender.tally.refused
+            and route.sender.cursor.saved.rows >= goal
+            and not route.sender.cursor.refused
             for route, goal in goals.items()
         )
 
@@ -256,8 +264,8 @@ class MetricsPipeline:
         while work := self._schedule.take():
             again: float | None = _RETRY_SECONDS
             try:
-                if dispatch := self._ready():
-                    again = self._turn(work, dispatch)
+                if router := self._ready():
+                    again = self._turn(work, router)
                     self._troubles.pop(work, None)
                 else:
                     again = _RETRY_SECONDS / 5
@@ -269,61 +277,61 @@ class MetricsPipeline:
                     log.debug("the reading thread failed", exc_info=error)
                 self._troubles[work] = trouble
             self._schedule.done(work, again)
-        if self._dispatch:
-            self._dispatch.close()
+        if self._router:
+            self._router.close()
 
-    def _ready(self) -> Dispatch | None:
-        if self._dispatch and self._dispatch.journal.damaged:
+    def _ready(self) -> Router | None:
+        if self._router and self._router.journal.damaged:
             log.warning("the journal is damaged, and will be rebuilt from the logs and the runs")
-            damaged, self._earlier_progress, self._dispatch = self._dispatch, self.progress, None
+            damaged, self._earlier_progress, self._router = self._router, self.progress, None
             damaged.close()
-            for feed in list(self._feeds.values()):
-                feed.detach()
-                self._schedule.wake(feed)
-        if self._dispatch is None and (experiment := self._experiment()):
-            dispatch = Dispatch(self._directory, experiment, self._trackers, self._schedule.wake)
+            for tailer in list(self._tailers.values()):
+                tailer.detach()
+                self._schedule.wake(tailer)
+        if self._router is None and (experiment := self._experiment()):
+            router = Router(self._directory, experiment, self._trackers, self._schedule.wake)
             try:
-                for ledger in dispatch.ledgers.all():
-                    dispatch.offer(ledger, only_pending=True)
+                for trial_journal in router.trial_journals.all():
+                    router.offer(trial_journal, only_pending=True)
             except BaseException:
-                dispatch.close()
+                router.close()
                 raise
             self._troubles.clear()
-            self._dispatch = dispatch
-        return self._dispatch
+            self._router = router
+        return self._router
 
-    def _turn(self, work: _Work, dispatch: Dispatch) -> float | None:
-        if isinstance(work, Feed):
-            return self._turn_of_feed(work, dispatch)
-        if isinstance(work, Ledger) and work.journal is dispatch.journal:
+    def _turn(self, work: _Work, router: Router) -> float | None:
+        if isinstance(work, Tailer):
+            return self._turn_of_tailer(work, router)
+        if isinstance(work, TrialJournal) and work.journal is router.journal:
             work.grant_requests()
-            if (feed := self._feeds.get(work.record.name)) and feed.ledger is work:
-                self._schedule.wake(feed)
+            if (tailer := self._tailers.get(work.record.name)) and tailer.trial_journal is work:
+                self._schedule.wake(tailer)
             else:
                 work.rereading = False
-                dispatch.offer(work, only_pending=True)
+                router.offer(work, only_pending=True)
         return None
 
-    def _turn_of_feed(self, feed: Feed, dispatch: Dispatch) -> float | None:
-        started, trial = time.monotonic(), feed.trial
-        dispatch.make_room()
+    def _turn_of_tailer(self, tailer: Tailer, router: Router) -> float | None:
+        started, trial = time.monotonic(), tailer.trial
+        router.make_room()
         try:
-            again = feed.turn(dispatch.ledgers)
+            again = tailer.turn(router.trial_journals)
         except JournalError:
             raise
         except Exception as error:  # noqa: BLE001 - a faulty reader harms no other trial
             cause = str(error) if isinstance(error, SyncdError) else repr(error)
-            feed.report("", f"cannot read the logs of {feed.name or 'the root'}: {cause}")
+            tailer.report("", f"cannot read the logs of {tailer.name or 'the root'}: {cause}")
             again = 5 * _RETRY_SECONDS
-        if feed.ledger:
-            feed.ledger.followed = not feed.forgotten
-            feed.ledger.rereading &= again == 0
-            dispatch.offer(feed.ledger)
-        self._troubles.pop(feed, None)  # before `read_at`, which ends a drain
-        feed.behind = again == 0
-        if not feed.behind:
-            feed.read_at, feed.read_from = started, trial
-        if feed.forgotten and again != 0:
-            self._feeds.pop(feed.name, None)
+        if tailer.trial_journal:
+            tailer.trial_journal.followed = not tailer.forgotten
+            tailer.trial_journal.rereading &= again == 0
+            router.offer(tailer.trial_journal)
+        self._troubles.pop(tailer, None)  # before `read_at`, which ends a drain
+        tailer.behind = again == 0
+        if not tailer.behind:
+            tailer.read_at, tailer.read_from = started, trial
+        if tailer.forgotten and again != 0:
+            self._tailers.pop(tailer.name, None)
             return None
         return again

@@ -5,7 +5,7 @@ from msgspec import Struct
 from syncd.metrics.protocol import Claim, Details, State
 
 
-class Entry(Struct, frozen=True, array_like=True):
+class StoredRow(Struct, frozen=True, array_like=True):
     """A row in the journal. Its position and attempt depend on the run, so they come later."""
 
     step: int
@@ -31,7 +31,7 @@ class Bookmark(Struct, frozen=True):
     prefix: str = ""
 
 
-class TrialRecord(Struct, frozen=True):
+class TrialState(Struct, frozen=True):
     """A trial, as far as it has been read."""
 
     name: str

@@ -11,9 +11,9 @@ import time
 from msgspec.structs import replace
 
 from syncd.errors import TrackerError
+from syncd.metrics.cursor import RunCursor
 from syncd.metrics.identity import digest
-from syncd.metrics.journal import Waiting
-from syncd.metrics.ledger import Ledger
+from syncd.metrics.journal import PendingRow
 from syncd.metrics.media import with_media
 from syncd.metrics.ownership import LEASE, Ownership
 from syncd.metrics.protocol import (
@@ -28,7 +28,7 @@ from syncd.metrics.protocol import (
     Tracker,
     TrackerDeniedError,
 )
-from syncd.metrics.tally import Tally
+from syncd.metrics.trial_journal import TrialJournal
 
 log = logging.getLogger(__name__)
 
@@ -49,16 +49,16 @@ def address_of(tracker: Tracker, key: str) -> str:
 class Sender:
     """One thread at a time calls `turn`. Any may read the public attributes."""
 
-    def __init__(self, ledger: Ledger, tracker: Tracker, key: str, node: str) -> None:
-        self.ledger = ledger
+    def __init__(self, trial_journal: TrialJournal, tracker: Tracker, key: str, node: str) -> None:
+        self.trial_journal = trial_journal
         self.tracker = tracker
-        self.tally = Tally(ledger, address_of(tracker, key))
+        self.cursor = RunCursor(trial_journal, address_of(tracker, key))
         self.displaced = False
         self.refusal: str | None = None
         self.confirmed_at = 0.0
 
         self._key = key
-        self._ownership = Ownership(node, self.tally)
+        self._ownership = Ownership(node, self.cursor)
         self._run: Run | None = None
         self._view = RunView()
         self._inspected_at = 0.0
@@ -77,7 +77,7 @@ class Sender:
         self._waiting_since = 0.0
 
     def __str__(self) -> str:
-        return f"the run of {self.ledger.record.details.name} in {self.tracker.location}"
+        return f"the run of {self.trial_journal.record.details.name} in {self.tracker.location}"
 
     def turn(self, hurried_since: float | None) -> float | None:
         """Do a little. Returns the seconds until the next turn, or None if nothing is left to do.
@@ -85,7 +85,7 @@ class Sender:
         `hurried_since` is the monotonic time since which someone waits for a fresh answer.
         """
         run = self._run or self._open()
-        hurried = hurried_since is not None or self.ledger.record.state in _ENDS
+        hurried = hurried_since is not None or self.trial_journal.record.state in _ENDS
         pace = _CONFIRM_EVERY_IN_A_HURRY if hurried or self._is_full() else _CONFIRM_EVERY
         if (wait := self._quiet_until - time.monotonic()) > 0:
             return wait
@@ -94,12 +94,12 @@ class Sender:
             self._confirm(run)
         if not self._source_is_agreed():
             return LEASE  # the reading thread wakes us sooner
-        self.tally.advance()
+        self.cursor.advance()
         if not self._has_work():
             return 0.0 if self._audit(run, hurried_since) else None
         if time.monotonic() - self._inspected_at > LEASE:
             self._inspect(run)
-        if self.displaced and self._takeovers == self.ledger.takeovers:
+        if self.displaced and self._takeovers == self.trial_journal.takeovers:
             wait_to_return = self._ownership.may_return_in()
             if wait_to_return != 0:
                 return wait_to_return and min(wait_to_return, pace)
@@ -129,14 +129,16 @@ class Sender:
                 run.abandon()
 
     def _open(self) -> Run:
-        run = self.tracker.open(self._key, self.ledger.record.details.name)
-        if run.id != self.tally.cursor.run_id:
-            if self.tally.cursor.run_id:
+        run = self.tracker.open(self._key, self.trial_journal.record.details.name)
+        if run.id != self.cursor.saved.run_id:
+            if self.cursor.saved.run_id:
                 log.warning("%s was deleted; its successor %s gets every row", self, run.url)
-            self.tally.restart(run.id)
+            self.cursor.restart(run.id)
             self._taken_over_at = None
-        self.tally.change(url=run.url)
-        self.ledger.reread_wanted |= self.tally.cursor.rows < self.ledger.record.pruned
+        self.cursor.change(url=run.url)
+        self.trial_journal.reread_wanted |= (
+            self.cursor.saved.rows < self.trial_journal.record.pruned
+        )
         self._run, self.confirmed_at = run, 0.0
         return run
 
@@ -146,7 +148,7 @@ class Sender:
         """A predecessor that was stalled may have written over rows that we had confirmed."""
         if self._taken_over_at is None or self._audited_at >= (hurried_since or 0.0):
             return False
-        self.tally.doubt(self._taken_over_at)
+        self.cursor.doubt(self._taken_over_at)
         self._confirm(run)
         self._audited_at = self.confirmed_at
         return True
@@ -161,7 +163,11 @@ class Sender:
         if self._state_unless_told is None:
             self._state_unless_told = self._view.ended or "running"
         displaced = self._ownership.is_displaced(self._view.claim)
-        if displaced and not self._said_displaced and self._takeovers == self.ledger.takeovers:
+        if (
+            displaced
+            and not self._said_displaced
+            and self._takeovers == self.trial_journal.takeovers
+        ):
             self._said_displaced = True
             log.warning(
                 "another node now sends to %s, so this one has stopped; "
@@ -174,14 +180,14 @@ class Sender:
 
     def _confirm(self, run: Run) -> None:
         self._inspect(run)
-        before = self.tally.cursor.rows
-        self.tally.confirm(run.read_back(self.tally.cursor.length))
+        before = self.cursor.saved.rows
+        self.cursor.confirm(run.read_back(self.cursor.saved.length))
         self.confirmed_at, now = self._inspected_at, time.monotonic()
-        if self.tally.cursor.rows > before:
+        if self.cursor.saved.rows > before:
             self._waiting_since = now
-        if self._flying and self.tally.cursor.rows >= self._flying[1]:
+        if self._flying and self.cursor.saved.rows >= self._flying[1]:
             self._flying = None
-        if self._view.length <= self.tally.cursor.length:
+        if self._view.length <= self.cursor.saved.length:
             self._lagging_since = None
         elif self._lagging_since is None:
             self._lagging_since = now
@@ -194,7 +200,7 @@ class Sender:
         return since is not None and time.monotonic() - since < _LONGEST_READ_LAG
 
     def _source_is_agreed(self) -> bool:
-        ledger, record = self.ledger, self.ledger.record
+        trial_journal, record = self.trial_journal, self.trial_journal.record
         recorded = self._view.claim.source if self._view.claim else ""
         if record.source_agreed and recorded not in ("", record.source):
             raise TrackerDeniedError(
@@ -202,16 +208,16 @@ class Sender:
                 "delete one of the two runs",
             )
         if not record.source_agreed and (source := recorded or record.source):
-            ledger.recorded_source = ledger.recorded_source or source
+            trial_journal.recorded_source = trial_journal.recorded_source or source
             return False
-        return not (ledger.reread_wanted or ledger.rereading)
+        return not (trial_journal.reread_wanted or trial_journal.rereading)
 
     # Deciding
 
     def _details(self) -> Details:
-        record = self.ledger.record
+        record = self.trial_journal.record
         state = record.state or self._state_unless_told or "running"
-        unsent = self.tally.pending or self.tally.cursor.checkpoints < record.checkpoints
+        unsent = self.cursor.pending or self.cursor.saved.checkpoints < record.checkpoints
         if state in _ENDS and unsent:
             state = "running"
         fingerprint = digest(record.details.fingerprint, record.step_key, state)[:16]
@@ -231,14 +237,14 @@ class Sender:
             self._told = ("", 0.0)
         return bool(
             not shown
-            or self.tally.pending
-            or self.tally.cursor.checkpoints < self.ledger.record.checkpoints
-            or self._takeovers != self.ledger.takeovers
+            or self.cursor.pending
+            or self.cursor.saved.checkpoints < self.trial_journal.record.checkpoints
+            or self._takeovers != self.trial_journal.takeovers
         )
 
     def _is_full(self) -> bool:
         return bool(self._flying) and self._last_sent() > (
-            self.tally.cursor.rows + _MOST_ROWS_IN_FLIGHT
+            self.cursor.saved.rows + _MOST_ROWS_IN_FLIGHT
         )
 
     def _last_sent(self) -> int:
@@ -247,18 +253,18 @@ class Sender:
     # Writing. Each of these tells whether it did anything.
 
     def _secure(self, run: Run) -> bool:
-        shown, takeovers = self._view.claim, self.ledger.takeovers
-        claim = self._ownership.next_claim(shown, self.ledger.record.source or "")
+        shown, takeovers = self._view.claim, self.trial_journal.takeovers
+        claim = self._ownership.next_claim(shown, self.trial_journal.record.source or "")
         if claim != shown:
             run.claim(claim)
             self.confirmed_at = 0.0
             if shown and not self._ownership.holds(shown) and self.tracker.lag:
                 self._quiet_until = time.monotonic() + LEASE + self.tracker.lag
                 if self._taken_over_at is None:
-                    self._taken_over_at = self.tally.cursor.length
+                    self._taken_over_at = self.cursor.saved.length
                 else:
-                    self.tally.doubt(self._taken_over_at)
-        self.tally.change(claim=claim)
+                    self.cursor.doubt(self._taken_over_at)
+        self.cursor.change(claim=claim)
         if self._said_displaced:
             log.info("this node has taken %s back", self)
         self._takeovers, self.displaced, self._said_displaced = takeovers, False, False
@@ -285,22 +291,22 @@ class Sender:
         return True
 
     def _send(self, run: Run) -> bool:
-        waiting = [] if self._is_full() else self.tally.lacking(after=self._last_sent())
+        waiting = [] if self._is_full() else self.cursor.lacking(after=self._last_sent())
         if not waiting:
             return False
         rows = self._place(waiting)
         self._state_unless_told = "running"
         try:
-            self.tally.change(reach=max(self.tally.cursor.reach, rows[-1].position + 1))
+            self.cursor.change(reach=max(self.cursor.saved.reach, rows[-1].position + 1))
             rows = rows[: run.send(rows)]
         except RowRefusedError as error:
             self.refusal = f"step {rows[0].step}: {error}"
-            if self.tally.refused < _REFUSALS_LOGGED:
+            if self.cursor.refused < _REFUSALS_LOGGED:
                 log.warning("%s refused a row, which is set aside: %s", self, self.refusal)
-            self.tally.refuse(waiting[0])
+            self.cursor.refuse(waiting[0])
             return True
         if not self.tracker.lag:
-            self.tally.confirm(Receipt(row.id, row.position, row.attempt) for row in rows)
+            self.cursor.confirm(Receipt(row.id, row.position, row.attempt) for row in rows)
             return True
         if not self._flying:
             self._waiting_since = time.monotonic()
@@ -308,14 +314,14 @@ class Sender:
         self._flying = (rows[-1], waiting[len(rows) - 1].number)
         return True
 
-    def _place(self, waiting: list[Waiting]) -> list[Row]:
+    def _place(self, waiting: list[PendingRow]) -> list[Row]:
         if self._flying:
             start, attempt, begins = self._flying[0].position + 1, self._flying[0].attempt, False
         else:
-            start = max(self.tally.cursor.length, self._view.length)
-            attempt = self.tally.cursor.attempt
+            start = max(self.cursor.saved.length, self._view.length)
+            attempt = self.cursor.saved.attempt
             # A run that is ahead of the logs shows that the trial was restored to an older state.
-            begins = attempt == 0 or not self.tally.is_continued_here()
+            begins = attempt == 0 or not self.cursor.is_continued_here()
         rows = []
         for position, (_, row_id, begins_attempt, entry) in enumerate(waiting, start):
             attempt += begins or begins_attempt
@@ -324,19 +330,19 @@ class Sender:
                 Row(row_id, position, attempt, entry.step, entry.step_key, entry.time,
                     entry.timed, entry.values)
             )  # fmt: skip
-        directory = self.ledger.record.directory
+        directory = self.trial_journal.record.directory
         return [with_media(row, directory) for row in rows] if directory else rows
 
     def _note(self, run: Run) -> bool:
-        number = self.tally.cursor.checkpoints + 1
-        if number > self.ledger.record.checkpoints or time.monotonic() < self._note_again_at:
+        number = self.cursor.saved.checkpoints + 1
+        if number > self.trial_journal.record.checkpoints or time.monotonic() < self._note_again_at:
             return False
         try:
-            run.note(self.ledger.journal.checkpoint(self.ledger.number, number))
+            run.note(self.trial_journal.journal.checkpoint(self.trial_journal.number, number))
         except TrackerError:
             # Failing drops the rows in flight, so let them through before the next try.
             self._note_again_at = time.monotonic() + _CONFIRM_EVERY
             raise
-        self.tally.change(checkpoints=number)
-        self.tally.confirmations += 1
+        self.cursor.change(checkpoints=number)
+        self.cursor.confirmations += 1
         return True

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from syncd.metrics.courier import Route
+from syncd.metrics.delivery import Route
 from syncd.metrics.protocol import State
 
 
@@ -43,10 +43,14 @@ class RunPlan(Struct, frozen=True):
 
 def status_of(route: Route) -> RunStatus:
     sender = route.sender
-    record, pending, refused = sender.ledger.record, sender.tally.pending, sender.tally.refused
+    record, pending, refused = (
+        sender.trial_journal.record,
+        sender.cursor.pending,
+        sender.cursor.refused,
+    )
     return RunStatus(
         tracker=sender.tracker.location,
-        url=sender.tally.cursor.url or None,
+        url=sender.cursor.saved.url or None,
         delivered=max(0, record.rows - record.dropped - pending - refused),
         pending=pending,
         refused=refused,
@@ -61,13 +65,15 @@ def status_of(route: Route) -> RunStatus:
 
 def problems_of(route: Route) -> list[str]:
     sender, problems = route.sender, []
-    if sender.tally.refused:
-        problems.append(f"{sender} refused {_rows(sender.tally.refused)}, last at {sender.refusal}")
+    if sender.cursor.refused:
+        problems.append(
+            f"{sender} refused {_rows(sender.cursor.refused)}, last at {sender.refusal}"
+        )
     cause = f": {route.error}" if route.error else ""
     if sender.displaced:
         cause = ": another node sends to it now"
-    if sender.tally.pending:
-        problems.append(f"{sender} lacks {_rows(sender.tally.pending)}{cause}")
+    if sender.cursor.pending:
+        problems.append(f"{sender} lacks {_rows(sender.cursor.pending)}{cause}")
     elif not route.idle_at and not sender.displaced:
         problems.append(f"{sender} may lack the trial's latest config, state or checkpoint{cause}")
     return problems

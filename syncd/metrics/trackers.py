@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import unquote
 
-from syncd import registry
+from syncd.base import registry
 from syncd.errors import SyncdError, UsageError
 from syncd.metrics.identity import digest
 from syncd.metrics.protocol import Tracker, TrackerUrl

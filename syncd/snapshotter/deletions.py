@@ -8,7 +8,7 @@ from syncd.capture.capturer import Capturer
 from syncd.capture.recognition import series_of
 from syncd.capture.root import ancestors, is_under, join, parent_of
 from syncd.capture.view import Role, TrialView
-from syncd.snapshotter.ledger import Seen
+from syncd.snapshotter.index import Seen
 from syncd.snapshotter.pointers import Pointers
 from syncd.snapshotter.ranks import rank_of
 from syncd.snapshotter.stored import Stored, version_of
@@ -30,7 +30,7 @@ class Removals:
     """By path. They follow the commit's other changes, in this order."""
 
     moot: list[str] = field(default_factory=list)
-    """Paths that are no longer ours to delete, which the ledger can forget."""
+    """Paths that are no longer ours to delete, which the index can forget."""
 
 
 class Deletions:

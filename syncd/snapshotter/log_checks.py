@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from syncd.base.priority import Background
 from syncd.capture.open_file import OpenFile
-from syncd.priority import Background
+from syncd.capture.trial import Stamp
 from syncd.store import Content
-from syncd.trial import Stamp
 
 _CHECKED_WHOLE = 32 << 20
 _END_BYTES = 1 << 20

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from syncd.capture.capturer import Capture
 from syncd.capture.kind import without_numbers
-from syncd.capture.readiness import NotReadyError
 from syncd.capture.recognition import Kinds, resolve_beside
 from syncd.capture.root import ancestors, join, name_of, parent_of
 from syncd.capture.view import Item, Role, TrialView
+from syncd.capture.writers import NotReadyError
 from syncd.snapshotter.stored import Stored
 from syncd.store import Directory, Entry, Link
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from syncd.capture.recognition import series_of
 from syncd.capture.view import Item, Role
-from syncd.snapshotter.ledger import Seen
+from syncd.snapshotter.index import Seen
 from syncd.store import Change, Directory, Entry
 
 _HEAVY_BYTES = 1 << 20

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 
 from syncd.capture.completeness import EmptyCheckpointError
-from syncd.capture.readiness import NotReadyError
 from syncd.capture.view import Role, TrialView
+from syncd.capture.writers import NotReadyError
 from syncd.errors import SyncdError
+from syncd.snapshotter.queue import Uploads
 from syncd.snapshotter.task import Task
-from syncd.snapshotter.transfer import StaleError
-from syncd.snapshotter.uploads import Uploads
+from syncd.snapshotter.upload import StaleError
 
 _LONG_WAIT_NS = 300 * 10**9
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from syncd.base.parallel import run_all
 from syncd.errors import StoreError, SyncdError, UsageError
 from syncd.store import paths
 from syncd.store.entries import Directory, File, version_of
@@ -15,7 +16,6 @@ from syncd.store.errors import DamageError
 from syncd.store.export_target import ExportTarget, Found
 from syncd.store.limits import MIB
 from syncd.store.links import resolve
-from syncd.store.parallel import run_all
 from syncd.store.restore_plan import choose
 from syncd.store.restoring import RestoreResult
 from syncd.store.snapshot import Snapshot

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from syncd.base.redaction import redact
 from syncd.errors import StoreError, SyncdError
-from syncd.redaction import redact
 from syncd.store import paths
 from syncd.store.backends import backend_for
 from syncd.store.backends.clouds import AzureBackend, GcsBackend, S3Backend

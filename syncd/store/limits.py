@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from syncd.budget import CHUNK, Budget
+from syncd.config.budget import CHUNK, Budget
 
 KIB = 1024
 MIB = 1024 * KIB

@@ -5,13 +5,13 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from syncd.base.parallel import run_all
 from syncd.store import format as layout
 from syncd.store import trash
 from syncd.store.backends import Backend, Listed
 from syncd.store.errors import DamageError, NoSnapshotError
 from syncd.store.history import History, object_name
 from syncd.store.identity import store_time
-from syncd.store.parallel import run_all
 from syncd.store.repack import Repacker
 from syncd.store.retention import HOUR, Retention, reasons_to_keep
 from syncd.store.snapshot import Snapshot

@@ -7,12 +7,12 @@ from bisect import bisect_left, bisect_right
 from itertools import accumulate
 from typing import Any
 
+from syncd.base.parallel import run_all
 from syncd.store import packs
 from syncd.store.backends import Backend
 from syncd.store.entries import Content, Extent
 from syncd.store.errors import DamageError
 from syncd.store.limits import Limits
-from syncd.store.parallel import run_all
 
 
 class ContentReader(io.RawIOBase):

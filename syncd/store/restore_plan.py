@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from syncd.base.parallel import run_all
 from syncd.errors import UsageError
 from syncd.store import paths
 from syncd.store.entries import Directory, Entry, File, Link
 from syncd.store.errors import DamageError
-from syncd.store.parallel import run_all
 from syncd.store.snapshot import Snapshot
 
 

@@ -9,14 +9,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from syncd import linux
+from syncd.base import linux
+from syncd.base.parallel import run_all
 from syncd.store import packs, paths
 from syncd.store.backends import Backend
 from syncd.store.backends.local import sync_directory
 from syncd.store.entries import Directory, Entry, Extent, File, Link, version_of
 from syncd.store.format import to_bytes
 from syncd.store.limits import MIB, Limits
-from syncd.store.parallel import run_all
 from syncd.store.restore_plan import RestorePlan
 from syncd.store.snapshot import IMPLIED_DIRECTORY
 

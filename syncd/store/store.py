@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from syncd.redaction import redact
+from syncd.base.redaction import redact
 from syncd.store import paths as store_paths
 from syncd.store.backends import backend_for, local_path_of
 from syncd.store.backends.paced import PacedBackend

@@ -4,10 +4,10 @@ import re
 import secrets
 from collections.abc import Collection, Iterable
 
+from syncd.base.parallel import run_all
 from syncd.store import packs
 from syncd.store.backends import Backend, Listed
 from syncd.store.history import History
-from syncd.store.parallel import run_all
 
 _PACK_NAME = re.compile(r"^[0-9a-f]{32}$", re.MULTILINE)
 

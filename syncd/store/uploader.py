@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import accumulate
 
-from syncd.priority import WORTH_A_THREAD, Background
+from syncd.base.parallel import FairSlots, run_all
+from syncd.base.priority import WORTH_A_THREAD, Background
 from syncd.store import format as layout
 from syncd.store.cutting import chunks, extents_to_keep
 from syncd.store.entries import Content, Extent, File, Source, hash_of
@@ -14,9 +15,8 @@ from syncd.store.errors import DamageError
 from syncd.store.history import History
 from syncd.store.limits import KIB
 from syncd.store.packs import Pack, compress_if_it_pays
-from syncd.store.parallel import FairSlots, run_all
+from syncd.store.pending import PendingPacks
 from syncd.store.snapshot import Snapshot
-from syncd.store.unnamed import Unnamed
 
 # Looking for smaller pieces in other files would cost more memory than it saves bytes.
 _SMALLEST_SHARED = 64 * KIB
@@ -24,10 +24,10 @@ _NO_TURN = contextlib.nullcontext()
 
 
 class Uploader:
-    def __init__(self, history: History, unnamed: Unnamed, background: Background) -> None:
+    def __init__(self, history: History, pending: PendingPacks, background: Background) -> None:
         self._background = background
         self._history = history
-        self._unnamed = unnamed
+        self._pending = pending
         self._chunk_size = history.limits.chunk_size
         self._slots = FairSlots(history.limits.concurrency)
         # What is smaller, such as a log's new lines, must not queue behind chunks.
@@ -98,7 +98,7 @@ class Uploader:
             extent = pack.add(data, size, digest)
             del data  # padding makes a copy
             pack.send(self._history.backend)
-            self._unnamed.add(extent, durable=True)
+            self._pending.add(extent, durable=True)
             return extent
 
     def _gather(self, stored: bytes, size: int, digest: bytes) -> Extent:
@@ -109,7 +109,7 @@ class Uploader:
                 if full is None:
                     if self._open.length + len(stored) <= self._chunk_size:
                         extent = self._open.add(stored, size, digest)
-                        self._unnamed.add(extent)
+                        self._pending.add(extent)
                         return extent
                     full = self._open.id
                     self._seal()
@@ -127,7 +127,7 @@ class Uploader:
                     del self._sealed[pack_id]
 
     def _find(self, digest: bytes, size: int) -> Extent | None:
-        if extent := self._unnamed.find(digest):
+        if extent := self._pending.find(digest):
             return extent
         try:
             extent = self._in_head.find(self._history.head, digest, size)
@@ -137,7 +137,7 @@ class Uploader:
 
     def _may_name(self, extent: Extent) -> bool:
         try:
-            return extent in self._unnamed or self._history.head.names_pack(extent.pack)
+            return extent in self._pending or self._history.head.names_pack(extent.pack)
         except DamageError:  # as above
             return self._history.refresh().names_pack(extent.pack)
 

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from syncd.base.parallel import run_all
 from syncd.store import packs, paths
 from syncd.store.entries import Directory, Extent, File
 from syncd.store.errors import DamageError, NoSnapshotError
 from syncd.store.history import History
 from syncd.store.pages import Pages
-from syncd.store.parallel import run_all
 from syncd.store.snapshot import Snapshot
 
 _MOST_TRIED = 50  # older snapshots, in search of a sound one

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from syncd.priority import Background
+from syncd.base.priority import Background
 from syncd.store import trash
 from syncd.store.changes import Change, Commit, Rejection, apply
 from syncd.store.draft import Draft
@@ -13,8 +13,8 @@ from syncd.store.entries import Content, Source, version_of
 from syncd.store.format import to_bytes
 from syncd.store.history import History
 from syncd.store.identity import creates_only_if_absent, join_experiment
+from syncd.store.pending import PendingPacks
 from syncd.store.snapshot import Snapshot
-from syncd.store.unnamed import Unnamed
 from syncd.store.uploader import Uploader
 
 log = logging.getLogger(__name__)
@@ -39,11 +39,11 @@ class Writer:
         self._joined_at, self._purges = head.id, head.manifest.purges
         # A copy of a store has the same experiment, but not the packs that came later.
         memo = f"uploads-{version_of(to_bytes(self.experiment.id), to_bytes(history.url))}.db"
-        self._unnamed = Unnamed(state_dir / memo if state_dir else None)
-        self._unnamed.keep_only(lambda packs: trash.intact(history, packs))
+        self._pending = PendingPacks(state_dir / memo if state_dir else None)
+        self._pending.keep_only(lambda packs: trash.intact(history, packs))
         self.limits = history.limits
         self.background = Background()
-        self._uploader = Uploader(history, self._unnamed, self.background)
+        self._uploader = Uploader(history, self._pending, self.background)
         self._committing = threading.Lock()
 
     @property
@@ -74,12 +74,12 @@ class Writer:
 
         def edit(draft: Draft) -> None:
             if draft.purges != self._purges:  # a purge deletes packs without the usual delay
-                self._unnamed.discard_offered()
+                self._pending.discard_offered()
                 self._purges = draft.purges
             draft.joined_at = self._joined_at
             rejected.clear()
             for position, change in enumerate(changes):
-                if rejection := apply(change, draft, self.name, self._unnamed.__contains__):
+                if rejection := apply(change, draft, self.name, self._pending.__contains__):
                     rejected[position] = rejection
 
         def accepted() -> list[Change]:
@@ -91,10 +91,10 @@ class Writer:
         self._uploader.flush(packs())
         with self._committing:
             snapshot, created = self._history.commit(
-                self.name, edit, offer=lambda: self._unnamed.offer(packs())
+                self.name, edit, offer=lambda: self._pending.offer(packs())
             )
-            self._unnamed.discard(extent for change in accepted() for extent in change.extents())
+            self._pending.discard(extent for change in accepted() for extent in change.extents())
         return Commit(snapshot, created, rejected)
 
     def close(self) -> None:
-        self._unnamed.close()
+        self._pending.close()

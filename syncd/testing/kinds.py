@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from syncd import registry
+from syncd.base import registry
 from syncd.capture import Candidate, CheckpointKind
 from syncd.capture.kind import without_numbers
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from syncd.capture.trial import Stamp, Trial
 from syncd.errors import SyncdError
 from syncd.metrics.readers import Catalog, Reader, ReadRequest, Record, Selective, Skipped
-from syncd.trial import Stamp, Trial
 
 _MOST_CUTS = 2000
 _DAMAGED_COPIES = 100

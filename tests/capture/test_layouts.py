@@ -8,8 +8,8 @@ from syncd.capture import CheckpointKind
 from syncd.capture.kind import without_numbers
 from syncd.capture.recognition import Kinds
 from syncd.capture.view import Role
-from syncd.config import Settings
-from syncd.parts import Parts
+from syncd.config.settings import Settings
+from syncd.daemon.components import Components
 
 LAYOUTS = Path(__file__).parents[1] / "fixtures/layouts"
 
@@ -19,7 +19,7 @@ def lay_out(root, paths, **options):
     for path in paths:
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).mkdir(exist_ok=True) if path.endswith("/") else (root / path).touch()
-    scanner = Parts(Settings.of(root, {"to": "memory://x", "once": True, **options})).scanner
+    scanner = Components(Settings.of(root, {"to": "memory://x", "once": True, **options})).scanner
     scanner.scan()
     return {
         trial: sorted(

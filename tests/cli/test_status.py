@@ -6,9 +6,9 @@ import pytest
 
 from syncd.cli._status_view import render
 from syncd.cli._terminal import width_of
+from syncd.daemon.reporting.client import Heartbeat, StatusView
+from syncd.daemon.reporting.report import REPORT_FILE, SafeCheckpoint, TrialReport
 from syncd.metrics import RunStatus
-from syncd.reporting.outlook import Outlook, Pulse
-from syncd.reporting.report import REPORT_FILE, SafeCheckpoint, TrialReport
 from syncd.snapshotter import Waiting
 from tests.support.command import syncd, syncd_in_background
 from tests.support.node import write
@@ -31,8 +31,8 @@ def outlook_of(*names):
         )
         for name in names
     ]
-    pulse = Pulse("running", 0, 1, "node")
-    return Outlook(safe=False, daemon=pulse, root="/r", state_dir="/s", trials=tuple(trials))
+    heartbeat = Heartbeat("running", 0, 1, "node")
+    return StatusView(safe=False, daemon=heartbeat, root="/r", state_dir="/s", trials=tuple(trials))
 
 
 @pytest.mark.parametrize("width", [30, 60, 80, 200])

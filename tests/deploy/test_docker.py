@@ -10,7 +10,7 @@ import pytest
 import yaml
 from hatchling.builders.wheel import WheelBuilder
 
-from syncd.units import parse_duration
+from syncd.config.units import parse_duration
 from tests.deploy.machine import Machine, new_volume
 from tests.deploy.outcome import steps_in, stored
 from tests.deploy.recipes import CHECKOUT, DEPLOY, read

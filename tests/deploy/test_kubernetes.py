@@ -2,7 +2,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from syncd.units import parse_duration
+from syncd.config.units import parse_duration
 from tests.deploy import trainer
 from tests.deploy.kubelet import Pod
 from tests.deploy.machine import OTHER_USER

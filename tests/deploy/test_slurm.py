@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from syncd.units import parse_duration
+from syncd.config.units import parse_duration
 from tests.deploy import trainer
 from tests.deploy.machine import Machine, new_file, new_volume
 from tests.deploy.outcome import (

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from syncd.units import parse_duration
+from syncd.config.units import parse_duration
 from tests.deploy.machine import Machine, new_file, new_volume
 from tests.deploy.outcome import steps_in, stored
 from tests.deploy.recipes import CHECKOUT, read, tool

@@ -7,7 +7,7 @@ import fsspec
 import pytest
 
 from syncd import Store
-from syncd.config import Settings
+from syncd.config.settings import Settings
 from syncd.doctor import examine
 from syncd.store.backends.local import LocalBackend
 from tests.support.command import picture, syncd
@@ -82,9 +82,13 @@ def test_commands_that_would_not_start(faults, tmp_path, command, script, mode, 
 @pytest.mark.parametrize(
     ("target", "stand_in", "fault"),
     [
-        ("syncd.linux.has_writer", lambda _: None, "warning writers"),
-        ("syncd.linux.network_filesystem", lambda _: "nfs4", "root is on a network filesystem"),
-        ("syncd.linux.network_filesystem", lambda _: "nfs4", "failed state"),
+        ("syncd.base.linux.has_writer", lambda _: None, "warning writers"),
+        (
+            "syncd.base.linux.network_filesystem",
+            lambda _: "nfs4",
+            "root is on a network filesystem",
+        ),
+        ("syncd.base.linux.network_filesystem", lambda _: "nfs4", "failed state"),
         ("shutil.disk_usage", lambda _: SimpleNamespace(free=1 << 30), "warning space"),
         ("shutil.disk_usage", lambda _: SimpleNamespace(free=1 << 20), "failed space"),
         ("os.access", lambda path, _: not os.path.isfile(path), "a/metrics.jsonl; run syncd as"),

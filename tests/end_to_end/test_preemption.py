@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from syncd import Daemon, Store, restore
-from syncd.snapshotter import service
-from tests.supervisor import trainer
-from tests.supervisor.jobs import Job, wait_for_line
+from syncd.snapshotter import pipeline as service
+from tests.run import trainer
+from tests.run.jobs import Job, wait_for_line
 from tests.support.command import picture, syncd, syncd_in_background
 from tests.support.node import write
 from tests.support.waiting import wait_for

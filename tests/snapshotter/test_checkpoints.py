@@ -278,7 +278,7 @@ def test_a_checkpoint_never_passes_for_stored_while_it_is_tried_again(node, monk
     open_checkpoint, verdicts = Capturer.open_checkpoint, []
 
     def ask_meanwhile(*arguments):
-        verdicts.append(status_of(node._daemon._parts).is_safe)
+        verdicts.append(status_of(node._daemon._components).is_safe)
         return open_checkpoint(*arguments)
 
     monkeypatch.setattr(Capturer, "open_checkpoint", ask_meanwhile)

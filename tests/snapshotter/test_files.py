@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from syncd import linux
+from syncd.base import linux
 from syncd.store import Writer
 from tests.support.command import picture
 from tests.support.node import append, write

@@ -10,9 +10,11 @@ import time
 
 import pytest
 
-from syncd import linux
+from syncd.base import linux
 from syncd.capture.open_file import OpenFile
-from syncd.snapshotter import log_checks, planning, uploads
+from syncd.snapshotter import log_checks
+from syncd.snapshotter import plan as planning
+from syncd.snapshotter import queue as uploads
 from syncd.store import Limits, Store
 from syncd.store.backends.local import LocalBackend
 from syncd.store.limits import KIB, MIB
@@ -198,7 +200,7 @@ class LongLog:
     def one_pass(self):
         """Returns the bytes that it read."""
         self.reads.clear()
-        self.node._daemon._parts.snapshots.snapshotter.run_pass(60, lambda: False)
+        self.node._daemon._components.snapshots.snapshotter.run_pass(60, lambda: False)
         return sum(self.reads)
 
     def edit(self, offset):

@@ -11,9 +11,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from tests.run.jobs import daemon_of, lose_node, wait_for_line
 from tests.soak.judge import Judge
 from tests.soak.trainers import STYLES
-from tests.supervisor.jobs import daemon_of, lose_node, wait_for_line
 from tests.support.command import in_background, syncd, syncd_in_background
 
 GRACE = 15

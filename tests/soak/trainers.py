@@ -15,7 +15,7 @@ import time
 import zipfile
 from pathlib import Path
 
-from tests.supervisor import trainer
+from tests.run import trainer
 
 SIZE = 700_000
 SAVE_EVERY = 15

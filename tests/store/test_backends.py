@@ -13,11 +13,11 @@ import uuid
 import fsspec.config
 import pytest
 
+from syncd.base.parallel import run_all
 from syncd.errors import StoreError
 from syncd.store import Limits, Retention, Store, StoreRefusedError, restore
 from syncd.store.backends import backend_for
 from syncd.store.identity import store_time
-from syncd.store.parallel import run_all
 from tests.store.helpers import contents, files_under, ids, noise, save
 from tests.support.stores import BUCKET, point_at
 from tests.support.waiting import free_port, wait_for

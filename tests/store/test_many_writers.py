@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from syncd.base.parallel import run_all
 from syncd.store import Retention, Store, restore
-from syncd.store.parallel import run_all
 from tests.store.helpers import SMALL, contents, files_under, ids, noise, save, spied
 from tests.support.waiting import wait_for
 

@@ -3,9 +3,9 @@
 import json
 import time
 
+from syncd.capture.trial import Stamp, Trial
 from syncd.metrics import Experiment, MetricsPipeline
 from syncd.metrics.readers import Catalog
-from syncd.trial import Stamp, Trial
 
 EXPERIMENT = Experiment("experiment-id", "experiment")
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from syncd.errors import SyncdError
 from syncd.store import TEMPORARY_PREFIX, Change, File, Writer
-from syncd_ray.cluster.board import Part
+from syncd_ray.cluster.kv import Part
 from syncd_ray.cluster.place import Place
 from syncd_ray.cluster.uploading import NODE_RANK, NODE_WRITER, staged, upload, walk
 
@@ -26,7 +26,7 @@ class Orders:
 
 
 @dataclass(frozen=True)
-class Report:
+class AgentReport:
     staged: dict[str, int]
     """The sizes of those parts to send that are in the store now."""
 
@@ -60,7 +60,7 @@ class SyncdAgent:
         self._news = threading.Condition()
         threading.Thread(target=self._work, name="syncd-agent", daemon=True).start()
 
-    def update(self, orders: Orders) -> Report:
+    def update(self, orders: Orders) -> AgentReport:
         for part_id in orders.remove:
             self._remove(part_id)
         with self._news:
@@ -70,7 +70,7 @@ class SyncdAgent:
             self._staged = {key: size for key, size in self._staged.items() if key in ids}
             self._missing &= ids
             self._furthest = {p: size for p, size in self._furthest.items() if p.id in ids}
-            return Report(
+            return AgentReport(
                 dict(self._staged),
                 list(self._missing),
                 orders.remove,

@@ -6,8 +6,8 @@ Ray has no public way to take a checkpoint back, so this edits its checkpoint ma
 from typing import Any, NamedTuple
 
 from syncd_ray.cluster.filesystem import place_of, split
-from syncd_ray.cluster.ledger import Save
 from syncd_ray.cluster.place import is_within
+from syncd_ray.cluster.registry import Save
 from syncd_ray.cluster.session import Session
 from syncd_ray.log import log
 
@@ -41,7 +41,7 @@ class Fallback:
         session, has_changed = self._session, False
         if (path := self._path(self._manager.latest_checkpoint_result)) is not None:
             with session.lock:
-                if not session.ledger.current(path):
+                if not session.registry.current(path):
                     session.seal(path)  # PBT hands out a donor's save before any hook tells of it
         session.abandon(self._directory)
         self.note_latest()
@@ -53,7 +53,7 @@ class Fallback:
             has_changed = True
         path = self._path(self._manager.latest_checkpoint_result)
         with session.lock:
-            session.ledger.borrow(self._directory, None if self._is_own(path) else path)
+            session.registry.borrow(self._directory, None if self._is_own(path) else path)
         return has_changed
 
     def repair(self) -> bool:
@@ -75,7 +75,7 @@ class Fallback:
         result, save = self._chain[-1] if self._chain else (None, None)
         manager._latest_checkpoint_result = result
         if save and save.deleted_at and self._is_own(save.path):  # rotated away, but kept for this
-            self._session.ledger.undelete(save)
+            self._session.registry.undelete(save)
             manager._checkpoint_results.append(result)
         log.warning(
             "syncd: %s has lost %s, and goes on from %s",
@@ -89,7 +89,9 @@ class Fallback:
             return
         path = self._path(result)
         with self._session.lock:
-            self._chain.append(_Link(result, self._session.ledger.current(path) if path else None))
+            self._chain.append(
+                _Link(result, self._session.registry.current(path) if path else None)
+            )
         for at, (_, save) in reversed(list(enumerate(self._chain))):
             if save and save.state == "stored" and self._is_own(save.path):
                 del self._chain[:at]
@@ -100,7 +102,7 @@ class Fallback:
             return False
         # By the save and not by its name, which Ray may have used before.
         saves = (link.save for link in self._chain if link.result is result and link.save)
-        save = next(saves, None) or self._session.ledger.current(path)
+        save = next(saves, None) or self._session.registry.current(path)
         return save is None or save.state == "gone"
 
     def _is_own(self, path: str | None) -> bool:

@@ -10,11 +10,11 @@ import pyarrow as pa
 from pyarrow import fs
 
 import syncd
+from syncd.config.units import parse_size
 from syncd.errors import UsageError
-from syncd.units import parse_size
 from syncd_ray.cluster.place import Place
 from syncd_ray.cluster.reading import DIRECTORY, Item, View
-from syncd_ray.cluster.writing import Desk, expect_a_save
+from syncd_ray.cluster.writing import FileWriter, expect_a_save
 from syncd_ray.options import as_store
 
 _MARKER = ".validate_storage_marker"
@@ -108,7 +108,7 @@ class _Handler(fs.FileSystemHandler):  # type: ignore[misc]
     def create_dir(self, path: str, recursive: bool) -> None:
         name, inner = split(path)
         if inner:
-            Desk(self.place, name).make_directory(inner)
+            FileWriter(self.place, name).make_directory(inner)
 
     def open_output_stream(self, path: str, metadata: Any) -> Any:
         self._listed.pop(path, None)
@@ -122,7 +122,7 @@ class _Handler(fs.FileSystemHandler):  # type: ignore[misc]
                 f"local_first cannot keep {path}",
                 'give RunConfig(storage_path="results"), and a name without a slash',
             )
-        return Desk(self.place, name).create(inner)
+        return FileWriter(self.place, name).create(inner)
 
     def copy_file(self, source: str, target: str) -> None:
         with self.open_input_file(source) as reader, self.open_output_stream(target, None) as file:
@@ -135,7 +135,7 @@ class _Handler(fs.FileSystemHandler):  # type: ignore[misc]
         if not self._find(path):
             _fail(errno.ENOENT, path)
         self._listed = {}
-        Desk(self.place, name).delete(inner)
+        FileWriter(self.place, name).delete(inner)
 
     delete_dir = delete_file
 

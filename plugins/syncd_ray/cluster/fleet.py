@@ -10,7 +10,7 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from syncd_ray.cluster.agent import Orders, Report, SyncdAgent
+from syncd_ray.cluster.agent import AgentReport, Orders, SyncdAgent
 from syncd_ray.cluster.place import Place
 from syncd_ray.log import log
 
@@ -76,7 +76,7 @@ class Fleet:
             ):
                 post.needed_at = now
 
-    def reports(self) -> Iterator[tuple[str, Report]]:
+    def reports(self) -> Iterator[tuple[str, AgentReport]]:
         for node, post in list(self._posts.items()):
             if report := self._collect(node, post):
                 yield node, report
@@ -105,12 +105,12 @@ class Fleet:
         strategy = NodeAffinitySchedulingStrategy(node, soft=False)
         return self._actor_class.options(scheduling_strategy=strategy).remote(self._place)
 
-    def _collect(self, node: str, post: _Post) -> Report | None:
+    def _collect(self, node: str, post: _Post) -> AgentReport | None:
         if post.call is None or not ray.wait([post.call], timeout=0)[0]:
             return None
         call, post.call = post.call, None
         try:
-            report: Report = ray.get(call)
+            report: AgentReport = ray.get(call)
         except ray.exceptions.RayError as error:
             self._dismiss(post)
             post.start_at = time.monotonic() + min(2**post.deaths - 1, _LONGEST_PAUSE_SECONDS)

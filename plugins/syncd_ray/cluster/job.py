@@ -9,14 +9,14 @@ from syncd_ray import summary
 from syncd_ray.cluster.fallback import Fallback
 from syncd_ray.cluster.place import Place
 from syncd_ray.cluster.session import Session
-from syncd_ray.job import Job
 from syncd_ray.options import Options
+from syncd_ray.train.job import TrainJob
 
 if TYPE_CHECKING:
     from syncd.status import Status
 
 
-class ClusterJob(Job):
+class ClusterJob(TrainJob):
     """The daemon has the rows; the session has the checkpoints and Train's list of them."""
 
     def __init__(self, options: Options, context: Any, place: Place) -> None:

@@ -12,8 +12,8 @@ from importlib.metadata import entry_points
 from syncd.capture import CheckpointKind
 from syncd.errors import StoreError
 from syncd.store import PARTS, Change, Checkpoint, Entry, File, Rejection, Snapshot, Writer
-from syncd_ray.cluster.home import Home, StateFile
-from syncd_ray.cluster.ledger import Ledger, Save
+from syncd_ray.cluster.driver_state import DriverState, StateFile
+from syncd_ray.cluster.registry import CheckpointRegistry, Save
 from syncd_ray.cluster.uploading import PUBLISHER_RANK, STAGING, Bytes, staged
 from syncd_ray.log import log
 
@@ -33,14 +33,14 @@ _NO_STATE = _State({}, frozenset(), 0)
 
 
 class Publisher:
-    """One thread calls `step`. `lock` guards the ledger, and is not held during a request."""
+    """One thread calls `step`. `lock` guards the registry, and is not held during a request."""
 
     def __init__(
         self,
         writer: Writer,
-        ledger: Ledger,
+        registry: CheckpointRegistry,
         lock: threading.Condition,
-        home: Home,
+        driver: DriverState,
         unsealed: Callable[[], Collection[str]],
     ) -> None:
         self.is_draining = False
@@ -54,9 +54,9 @@ class Publisher:
         self.commits = 0
         self._state_due_at = -math.inf
         self._writer = writer
-        self._ledger = ledger
+        self._registry = registry
         self._lock = lock
-        self._home = home
+        self._driver = driver
         self._unsealed = unsealed
         (entry_point,) = entry_points(group="syncd.checkpoints", name="ray")
         self._kind: CheckpointKind = entry_point.load()()
@@ -68,34 +68,34 @@ class Publisher:
 
     @property
     def has_stored_the_state(self) -> bool:
-        return self._seen is self._home.state and self._newest is self._stored
+        return self._seen is self._driver.state and self._newest is self._stored
 
     @property
     def is_done(self) -> bool:
         """No further step would change anything. Ask under the lock."""
-        is_hopeless = self._seen is self._home.state and self._is_outdated(self._newest)
-        is_busy = self._ledger.pending or self._ledger.to_erase
+        is_hopeless = self._seen is self._driver.state and self._is_outdated(self._newest)
+        is_busy = self._registry.pending or self._registry.to_erase
         return self.is_displaced or (not is_busy and (self.has_stored_the_state or is_hopeless))
 
     def step(self) -> None:
         """After a `SyncdError` the next call makes up for it."""
         if self.is_displaced:
             raise StoreError("another driver has taken the experiment over")
-        if (files := self._home.state) is not self._seen:
+        if (files := self._driver.state) is not self._seen:
             self._newest = (self._parse(files) if files else None) or self._newest
             self._seen = files
-        ledger, is_ending = self._ledger, self.is_ending
+        registry, is_ending = self._registry, self.is_ending
         with self._lock:
             state = self._state_to_store()
             states = (self._stored, self._newest, self._held or _NO_STATE)
             named = frozenset().union(*(each.names for each in states))
-            ledger.collect(named, None if is_ending else self._newest.seen_at)
-            saves, erased = ledger.ready(), dict(ledger.to_erase)
+            registry.collect(named, None if is_ending else self._newest.seen_at)
+            saves, erased = registry.ready(), dict(registry.to_erase)
         head = self._writer.refresh() if saves or is_ending else self._writer.head
         for save in [s for s in saves if not all(head.lookup(staged(p.id)) for p in s.parts)]:
             saves.remove(save)
             with self._lock:
-                ledger.unstage(save)
+                registry.unstage(save)
         self._commit(head, erased, saves, state)
         self.is_tidy = is_ending and not (erased or saves or state)
 
@@ -122,10 +122,10 @@ class Publisher:
                 self._state_due_at = time.monotonic() + _SECONDS_BETWEEN_STATES
             for path in erased:
                 if next(accepted):
-                    self._ledger.erased(path)
+                    self._registry.erased(path)
             for save in saves:
                 if next(accepted):
-                    self._ledger.stored(save)
+                    self._registry.stored(save)
                     log.debug("syncd: snapshot %d has %s", commit.snapshot.id, save.path)
             self._lock.notify_all()
         for rejection in commit.rejected.values():
@@ -146,23 +146,23 @@ class Publisher:
         )
 
     def _state_to_store(self) -> _State | None:
-        ledger = self._ledger
+        registry = self._registry
         held = self._held or (self._newest if self._newest is not self._stored else None)
         if held is None or (time.monotonic() < self._state_due_at and not self.is_draining):
             return None
         if self._is_outdated(held):
-            self._held, ledger.awaited = None, ()  # Ray will write one that knows of the loss
+            self._held, registry.awaited = None, ()  # Ray will write one that knows of the loss
             return None
-        self._held, ledger.awaited = held, held.names
-        absent = {path for path in held.names if not ledger.current(path)}
+        self._held, registry.awaited = held, held.names
+        absent = {path for path in held.names if not registry.current(path)}
         if absent and not absent.isdisjoint(self._unsealed()):
             return None
-        return held if all(map(ledger.is_stored, held.names - absent)) else None
+        return held if all(map(registry.is_stored, held.names - absent)) else None
 
     def _is_outdated(self, state: _State) -> bool:
-        ledger = self._ledger
-        absent = (path for path in state.names if not ledger.current(path))
-        return any(ledger.gone_at.get(path, 0) > state.seen_at for path in absent)
+        registry = self._registry
+        absent = (path for path in state.names if not registry.current(path))
+        return any(registry.gone_at.get(path, 0) > state.seen_at for path in absent)
 
     def _upload(self, files: Mapping[str, StateFile]) -> dict[str, Entry]:
         return {
@@ -175,7 +175,7 @@ class Publisher:
         """Staged parts of saves that were dropped, or that an earlier driver did not finish."""
         found = [f"{PARTS}/{name}" for name in head.list(PARTS) if name.startswith(STAGING)]
         with self._lock:
-            needed = {staged(part.id) for save in self._ledger.pending for part in save.parts}
+            needed = {staged(part.id) for save in self._registry.pending for part in save.parts}
         return [path for path in found if path not in needed]
 
     def _pointers_in(self, snapshot: Snapshot) -> dict[str, StateFile]:
@@ -187,7 +187,7 @@ class Publisher:
 
     def _parse(self, files: Mapping[str, StateFile]) -> _State | None:
         """None if Ray has copied its state while it was rewriting it, or has written none yet."""
-        seen_at, names = self._ledger.tick(), None
+        seen_at, names = self._registry.tick(), None
         # Tune restores from the greatest name, and copies those of earlier drivers along.
         for name in sorted(filter(self._kind.is_pointer, files))[-1:]:
             with contextlib.suppress(ValueError):

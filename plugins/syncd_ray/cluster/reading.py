@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from syncd.store import TEMPORARY_PREFIX, Directory, Entry, File, NoSnapshotError, Snapshot
-from syncd_ray.cluster.board import POLL_SECONDS, Part, Whereabouts
-from syncd_ray.cluster.home import home_of
+from syncd_ray.cluster.driver_state import driver_state_of
+from syncd_ray.cluster.kv import POLL_SECONDS, Part, Whereabouts
 from syncd_ray.cluster.place import Place, is_within, lineage, this_node
 from syncd_ray.cluster.uploading import walk
 
@@ -36,8 +36,8 @@ class View:
     def __init__(self, place: Place, name: str) -> None:
         self._place = place
         self._name = name
-        self._home = home_of(place.store, name)
-        self._board, self._host = self._home.find_session(place)
+        self._driver = driver_state_of(place.store, name)
+        self._kv, self._host = self._driver.find_session(place)
 
     def find(self, path: str) -> Item | None:
         """Waits only for what is inside a checkpoint, so that the driver can ask for any."""
@@ -63,14 +63,14 @@ class View:
 
     def save_around(self, path: str) -> tuple[str, Whereabouts] | None:
         """The checkpoint that a path is or lies in, or the file that a worker wrote there."""
-        if not self._board:
+        if not self._kv:
             return None
-        unsealed = self._board.unsealed()  # first, since sealing publishes and then withdraws
+        unsealed = self._kv.unsealed()  # first, since sealing publishes and then withdraws
         for top in lineage(path):
             parts = tuple(part for part in unsealed if part.path == top)
             if parts and self._host and not self._host.is_train and parts[-1].is_own:
                 return top, Whereabouts("pending", parts[-1].is_file, parts[-1:])
-            if whereabouts := self._board.locate(top):
+            if whereabouts := self._kv.locate(top):
                 return top, whereabouts
             if parts:
                 return top, Whereabouts("pending", parts[-1].is_file)
@@ -83,7 +83,7 @@ class View:
 
     @cached_property
     def snapshot(self) -> Snapshot | None:
-        if writer := self._home.writer:  # what it lacks is in the root, and it needs no request
+        if writer := self._driver.writer:  # what it lacks is in the root, and it needs no request
             return writer.head
         try:
             snapshot = self._place.open_store().snapshot()
@@ -95,12 +95,12 @@ class View:
     def _while_pending(self, top: str) -> Iterator[Whereabouts]:
         """Gives each turn's whereabouts, and between two has the owner send it first."""
         asked: tuple[Part, ...] = ()
-        while self._board and self._board.host() and (found := self.save_around(top)):
+        while self._kv and self._kv.host() and (found := self.save_around(top)):
             yield (whereabouts := found[1])
             if whereabouts.state != "pending":
                 return
             if whereabouts.parts != asked:
-                self._board.ask("want", top)
+                self._kv.ask("want", top)
                 asked = whereabouts.parts
             time.sleep(2 * POLL_SECONDS)
 
@@ -147,21 +147,21 @@ class View:
     def _find_plain(self, path: str) -> Item | None:
         if not path:
             return DIRECTORY
-        if file := self._home.state.get(path):
+        if file := self._driver.state.get(path):
             return Item(len(file.content), file.mtime_ns, partial(io.BytesIO, file.content))
-        if (root := self._home.root) and (item := _find_on_disk(root / path)):
+        if (root := self._driver.root) and (item := _find_on_disk(root / path)):
             return item
-        if self._board and self._board.located(path):
+        if self._kv and self._kv.located(path):
             return DIRECTORY
         return self._stored(path, self.snapshot.lookup(path)) if self.snapshot else None
 
     def _list_plain(self, path: str) -> dict[str, Item]:
         prefix = f"{path}/" if path else ""
         names = set(self.snapshot.list(path)) if self.snapshot else set()
-        names.update(() if path else self._home.state)
-        if (root := self._home.root) and (root / path).is_dir():
+        names.update(() if path else self._driver.state)
+        if (root := self._driver.root) and (root / path).is_dir():
             names.update(os.listdir(root / path))
-        below = self._board.located(path) if self._board else ()
+        below = self._kv.located(path) if self._kv else ()
         names.update(inner.removeprefix(prefix).partition("/")[0] for inner in below)
         paths = (prefix + name for name in sorted(names) if not name.startswith(TEMPORARY_PREFIX))
         return {child: item for child in paths if (item := self.find(child))}

@@ -13,13 +13,13 @@ import ray
 from syncd.errors import SyncdError
 from syncd.store import Change, Snapshot
 from syncd_ray.cluster import driver_files
-from syncd_ray.cluster.agent import Report
-from syncd_ray.cluster.board import Board, Host, Part
+from syncd_ray.cluster.agent import AgentReport
+from syncd_ray.cluster.driver_state import Hosted, driver_state_of
 from syncd_ray.cluster.fleet import Fleet
-from syncd_ray.cluster.home import Hosted, home_of
-from syncd_ray.cluster.ledger import Ledger, Save
+from syncd_ray.cluster.kv import ClusterKv, Host, Part
 from syncd_ray.cluster.place import EXPERIMENT_NOTE, Place, is_within, this_node
 from syncd_ray.cluster.publisher import Publisher
+from syncd_ray.cluster.registry import CheckpointRegistry, Save
 from syncd_ray.cluster.uploading import PUBLISHER_RANK, PUBLISHER_WRITER
 from syncd_ray.log import Once, log
 
@@ -39,16 +39,16 @@ class Session:
     def __init__(self, place: Place, name: str, *, is_train: bool, experiment: str | None) -> None:
         self.place = place
         self.lock = threading.Condition()
-        """Guards the ledger."""
+        """Guards the registry."""
 
         self.losses: list[str] = []
         """The checkpoints that were lost with their nodes."""
 
         self._host = Host(this_node(), os.getpid(), is_train)
-        self._home = home_of(place.store, name)
-        self._board = Board(place)
+        self._driver = driver_state_of(place.store, name)
+        self._kv = ClusterKv(place)
         self._fleet = Fleet(place)
-        self.ledger = Ledger(place.keep_local, self._board.publish)
+        self.registry = CheckpointRegistry(place.keep_local, self._kv.publish)
         store = place.open_store()
         self._writer = store.writer(PUBLISHER_WRITER + uuid.uuid4().hex[:8], experiment=experiment)
         place.check_name(self._writer.head, name)
@@ -58,10 +58,10 @@ class Session:
         self.root = place.root(self._writer.experiment)
         place.make(self.root)
         driver_files.bring_up_to_date(self.root, store, head)
-        self._board.clear()
+        self._kv.clear()
         self._inherit(head)
         self._publisher = Publisher(
-            self._writer, self.ledger, self.lock, self._home, self._unsealed_paths
+            self._writer, self.registry, self.lock, self._driver, self._unsealed_paths
         )
         self._failures: dict[str, str] = {}
         self._progress: dict[str, int] = {}
@@ -75,10 +75,10 @@ class Session:
         ]
 
     def start(self) -> None:
-        home = self._home
-        home.root, home.writer = self.root, self._writer
-        home.session = Hosted(self._board, self._host, self._delete)
-        self._board.open(self._host)
+        driver = self._driver
+        driver.root, driver.writer = self.root, self._writer
+        driver.session = Hosted(self._kv, self._host, self._delete)
+        self._kv.open(self._host)
         for thread in self._threads:
             thread.start()
 
@@ -87,7 +87,7 @@ class Session:
         with self.lock:
             # A worker of Train runs ahead, and may have begun its next save under the same name.
             oldest: dict[tuple[str, str], Part] = {}
-            for part in self._board.unsealed():
+            for part in self._kv.unsealed():
                 if is_within(part.path, path) and not part.is_file:
                     oldest.setdefault((part.process, part.path), part)
             if oldest:
@@ -96,10 +96,10 @@ class Session:
     def abandon(self, top: str) -> None:
         """Whoever was writing a checkpoint under this directory has ended."""
         with self.lock:
-            for part in self._board.unsealed():
+            for part in self._kv.unsealed():
                 if is_within(part.path, top) and not part.is_file:
-                    self._board.withdraw(part)
-                    self.ledger.discard([part])
+                    self._kv.withdraw(part)
+                    self.registry.discard([part])
 
     def wait_for_its_fate(self, save: Save) -> None:
         """Until it is stored or lost, or the nodes that must send it have shown that they live.
@@ -109,7 +109,7 @@ class Session:
         since = time.monotonic()
 
         def is_clear() -> bool:
-            return all(self._fleet.has_answered(p.node, since) for p in self.ledger.unsent(save))
+            return all(self._fleet.has_answered(p.node, since) for p in self.registry.unsent(save))
 
         with self.lock:
             self.lock.wait_for(is_clear, _SECONDS_TO_HEAR_OF_A_NODE)
@@ -131,28 +131,28 @@ class Session:
         with self.lock:
             problems = self._problems()
             self._publisher.is_ending = True
-            self.ledger.evict_all()
+            self.registry.evict_all()
             patience = min(_SECONDS_TO_TIDY_UP, deadline - time.monotonic())
             self.lock.wait_for(self._is_tidy, 0 if problems else patience)
         self._is_over.set()
         self._threads[0].join()  # the other may be in a request that hangs
-        self._home.session = None
+        self._driver.session = None
         with contextlib.suppress(Exception):  # the script may have shut Ray down
             self._fleet.close()
-            self._board.clear()
+            self._kv.clear()
         return problems
 
     def forget_local_files(self) -> None:
         """All is safe, so later reads can see what other drivers add to the store."""
-        self._home.forget()
+        self._driver.forget()
 
     def _is_tidy(self) -> bool:
-        return self._publisher.is_tidy and self.ledger.untidy_nodes() <= self._fleet.dead
+        return self._publisher.is_tidy and self.registry.untidy_nodes() <= self._fleet.dead
 
     def _problems(self) -> list[str]:
         lines = [
             f"{save.path} is not stored; it is in {self.place.describe_part(part.node, part.id)}"
-            for save in self.ledger.pending
+            for save in self.registry.pending
             if save.deleted_at is None
             for part in save.parts
         ]
@@ -165,24 +165,24 @@ class Session:
         for trial, record in head.trials().items():
             by_age = sorted(record.checkpoints.items(), key=lambda item: item[1].snapshot)
             for path in (path for path, checkpoint in by_age if checkpoint.kind == "ray"):
-                self.ledger.inherit(path, trial)
+                self.registry.inherit(path, trial)
 
     def _add(self, path: str, parts: list[Part]) -> None:
         trial = "" if self._host.is_train or "/" not in path else path.partition("/")[0]
-        self.ledger.add(path, trial, parts)
+        self.registry.add(path, trial, parts)
         for part in parts:  # only now, so that a reader always finds one or the other
-            self._board.withdraw(part)
+            self._kv.withdraw(part)
 
     def _delete(self, path: str) -> None:
         with self.lock:
-            self.ledger.delete(path)
+            self.registry.delete(path)
 
     def _unsealed_paths(self) -> set[str]:
-        return {part.path for part in self._board.unsealed()}
+        return {part.path for part in self._kv.unsealed()}
 
     def _seal_files(self) -> set[str]:
         """Returns the nodes on which checkpoints are being written."""
-        parts = self._board.unsealed()
+        parts = self._kv.unsealed()
         for part in parts:
             if part.is_file:
                 self._add(part.path, [part])
@@ -195,7 +195,7 @@ class Session:
         pause = 0.0
         while not self._is_over.wait(pause):
             if not ray.is_initialized():  # after an interrupt; any call would start Ray again
-                self._home.session = None
+                self._driver.session = None
                 return
             try:
                 step()
@@ -208,33 +208,35 @@ class Session:
                 pause = _SECONDS_AFTER_A_FAILURE
 
     def _direct(self) -> None:
-        ledger, fleet = self.ledger, self._fleet
+        registry, fleet = self.registry, self._fleet
         fleet.survey()
         with self.lock:
             being_written = self._seal_files()
-            for verb, path in self._board.requests():
-                {"want": ledger.want, "delete": ledger.delete, "amend": ledger.amend}[verb](path)
+            for verb, path in self._kv.requests():
+                {"want": registry.want, "delete": registry.delete, "amend": registry.amend}[verb](
+                    path
+                )
             for node, report in fleet.reports():
                 self._hear(node, report)
             self._lose(lambda part: part.node in fleet.dead, "{} died")
-            orders = ledger.orders()
+            orders = registry.orders()
             self.lock.notify_all()
         fleet.send(orders, being_written)
 
-    def _hear(self, node: str, report: Report) -> None:
-        self.ledger.hear(node, report)
+    def _hear(self, node: str, report: AgentReport) -> None:
+        self.registry.hear(node, report)
         self._progress[node] = report.progress
         self._lose(lambda part: part.id in report.missing, "it vanished from the disk of {}")
-        is_crowded = report.is_short_of_space and self.ledger.will_make_room(node)
+        is_crowded = report.is_short_of_space and self.registry.will_make_room(node)
         if is_crowded != (node in self._crowded):
             self._crowded ^= {node}
-            self._board.set_crowded(node, is_crowded=is_crowded)
+            self._kv.set_crowded(node, is_crowded=is_crowded)
             if is_crowded:
                 where = self._fleet.describe(node)
                 self._once.warn(f"the disk of {where} is nearly full, so saves wait for uploads")
 
     def _lose(self, is_lost: Callable[[Part], bool], cause: str) -> None:
-        for save, part in self.ledger.lose(is_lost):
+        for save, part in self.registry.lose(is_lost):
             self.losses.append(save.path)
             why = cause.format(self._fleet.describe(part.node))
             log.warning("syncd: %s is lost: %s before it was stored", save.path, why)

@@ -13,7 +13,7 @@ from syncd_ray.cluster.fallback import Fallback
 from syncd_ray.cluster.place import Place
 from syncd_ray.cluster.session import Session
 from syncd_ray.options import Options
-from syncd_ray.sweep import Sweep
+from syncd_ray.tune.sweep import Sweep
 
 if TYPE_CHECKING:
     from syncd.status import Status

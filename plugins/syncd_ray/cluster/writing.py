@@ -17,8 +17,8 @@ import pyarrow as pa
 
 from syncd.errors import StoreError, UsageError
 from syncd.store import TEMPORARY_PREFIX, Change, Directory
-from syncd_ray.cluster.board import POLL_SECONDS, Part
-from syncd_ray.cluster.home import home_of
+from syncd_ray.cluster.driver_state import driver_state_of
+from syncd_ray.cluster.kv import POLL_SECONDS, Part
 from syncd_ray.cluster.place import Place, is_within, this_node
 from syncd_ray.cluster.reading import View
 from syncd_ray.cluster.uploading import NODE_RANK, NODE_WRITER, upload
@@ -34,14 +34,14 @@ def expect_a_save() -> None:
     _thread.expects_a_save = True
 
 
-class Desk:
+class FileWriter:
     """The experiment for the length of one call that changes it."""
 
     def __init__(self, place: Place, name: str) -> None:
         self._place = place
         self._name = name
-        self._home = home_of(place.store, name)
-        self._board, self._host = self._home.find_session(place)
+        self._driver = driver_state_of(place.store, name)
+        self._kv, self._host = self._driver.find_session(place)
 
     def make_directory(self, path: str) -> None:
         """Outside a checkpoint, a directory comes into being with its first file."""
@@ -55,51 +55,51 @@ class Desk:
             self._place.make(self._place.part(part.id) / path)
 
     def create(self, path: str) -> pa.NativeFile:
-        home, is_top = self._home, "/" not in path
-        if is_top and (home.session or (not self._board and _BEFORE_ANY_HOOK.fullmatch(path))):
+        driver, is_top = self._driver, "/" not in path
+        if is_top and (driver.session or (not self._kv and _BEFORE_ANY_HOOK.fullmatch(path))):
             buffer = io.BytesIO()
-            return _whole_on_close(buffer, lambda: home.write_state(path, buffer.getvalue()))
-        if home.root and self._is_the_drivers(path):
-            return _replacing(home.root / path)
+            return _whole_on_close(buffer, lambda: driver.write_state(path, buffer.getvalue()))
+        if driver.root and self._is_the_drivers(path):
+            return _replacing(driver.root / path)
         if part := self._open_part(path):
             self._place.make((file := self._place.part(part.id) / path).parent)
             return pa.OSFile(str(file), "w")
         around = View(self._place, self._name).save_around(path)
-        if not self._board or (around and not around[1].is_file):
+        if not self._kv or (around and not around[1].is_file):
             return self._write_through(path, around[0] if around else None)
         part = Part.begin(path, is_file=True)
         self._place.make((file := self._place.part(part.id) / path).parent)
         return _whole_on_close(file.open("wb"), lambda: self._announce(part))
 
     def delete(self, path: str) -> None:
-        home, view = self._home, View(self._place, self._name)
+        driver, view = self._driver, View(self._place, self._name)
         if (part := self._open_part(path)) and part.path != path:
             _remove(self._place.part(part.id) / path)
             return
         around = view.save_around(path)
-        if self._board and around and around[0] != path:
+        if self._kv and around and around[0] != path:
             view.wait_until_stored(around[0])
-            self._board.ask("amend", around[0])
-        elif home.session:
-            home.session.delete(path)
-        elif self._board:
-            self._board.ask("delete", path)
+            self._kv.ask("amend", around[0])
+        elif driver.session:
+            driver.session.delete(path)
+        elif self._kv:
+            self._kv.ask("delete", path)
         if not around or around[0] != path:
-            home.delete_state(path)
-            if home.root:
-                _remove(home.root / path)
+            driver.delete_state(path)
+            if driver.root:
+                _remove(driver.root / path)
             if view.snapshot and (store := self._place.open_store()).snapshot().lookup(path):
                 store.forget([path])
                 self._refresh()
 
     def _is_the_drivers(self, path: str) -> bool:
-        """Asks the board nothing, since Tune copies thousands of these every few seconds."""
-        session = self._home.session
+        """Asks the kv nothing, since Tune copies thousands of these every few seconds."""
+        session = self._driver.session
         return bool(session and not session.host.is_train and not _TUNE_CHECKPOINT.match(path))
 
     def _open_part(self, path: str) -> Part | None:
         """The one that this process is writing at or above a path."""
-        parts = self._board.unsealed() if self._board else ()
+        parts = self._kv.unsealed() if self._kv else ()
         ours = [p for p in parts if p.is_own and not p.is_file and is_within(path, p.path)]
         return ours[-1] if ours else None
 
@@ -112,17 +112,17 @@ class Desk:
         return bool(path) and (not around or around[0] == path)
 
     def _begin(self, path: str) -> Part:
-        if not self._board:
+        if not self._kv:
             raise _no_callback(path)
-        while self._board.is_crowded(this_node()):
+        while self._kv.is_crowded(this_node()):
             time.sleep(POLL_SECONDS)
         self._announce(part := Part.begin(path))
         return part
 
     def _announce(self, part: Part) -> None:
-        if not self._board or not self._board.host():
+        if not self._kv or not self._kv.host():
             raise _no_callback(part.path)
-        self._board.announce(part)
+        self._kv.announce(part)
 
     def _write_through(self, path: str, checkpoint: str | None) -> pa.NativeFile:
         """For a late addition, as by `set_metadata`. Closing returns once it is stored."""
@@ -144,15 +144,15 @@ class Desk:
             change = Change(trial, put, expects=expects, restored=True, rank=NODE_RANK)
             for rejection in writer.commit([change]).rejected.values():
                 raise StoreError(f"cannot store {path}: {rejection.value}", "write it again")
-            if self._board and checkpoint:
-                self._board.ask("amend", checkpoint)
+            if self._kv and checkpoint:
+                self._kv.ask("amend", checkpoint)
             self._refresh()
 
         return _whole_on_close(file, commit)  # type: ignore[arg-type]
 
     def _refresh(self) -> None:
-        if self._home.writer:
-            self._home.writer.refresh()
+        if self._driver.writer:
+            self._driver.writer.refresh()
 
 
 class _Stream:

@@ -1,5 +1,6 @@
 """Turns the files that trainers already write into rows and descriptions."""
 
+from syncd.capture.trial import Trial
 from syncd.metrics.readers.catalog import Catalog, Source, Sources
 from syncd.metrics.readers.description import Description, describe
 from syncd.metrics.readers.protocol import (
@@ -11,7 +12,6 @@ from syncd.metrics.readers.protocol import (
     Skipped,
     Value,
 )
-from syncd.trial import Trial
 
 __all__ = [
     "Batch",

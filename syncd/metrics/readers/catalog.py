@@ -8,17 +8,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, BinaryIO
 
-from syncd import registry
+from syncd.base import registry
+from syncd.base.redaction import MASK, is_secret_name, redact
+from syncd.capture.trial import Trial
 from syncd.errors import SyncdError, UsageError
 from syncd.metrics.readers import names, sampling
-from syncd.metrics.readers.blame import blaming
 from syncd.metrics.readers.clashes import subjects_that_clash
 from syncd.metrics.readers.csv import CsvReader
 from syncd.metrics.readers.jsonl import JsonLinesReader
 from syncd.metrics.readers.lines import decode, detect_encoding
+from syncd.metrics.readers.plugin_errors import naming_the_plugin
 from syncd.metrics.readers.protocol import Batch, Reader, ReadRequest, Record, Selective, Value
-from syncd.redaction import MASK, is_secret_name, redact
-from syncd.trial import Trial
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -172,7 +172,7 @@ class Catalog:
         reader = self._readers[name]
         if not isinstance(reader, Selective):
             return paths
-        with blaming(reader):
+        with naming_the_plugin(reader):
             selected = list(reader.select(trial, paths))
         if self._step_key and name in _GUESSING:
             others = (p for p in paths if p not in selected and not names.is_in_checkpoint(p))

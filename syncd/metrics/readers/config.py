@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any, BinaryIO
 
+from syncd.base.redaction import MASK, is_secret_name, redact
 from syncd.metrics.readers import limits
 from syncd.metrics.readers.lines import decode, detect_encoding
 from syncd.metrics.readers.protocol import Value
 from syncd.metrics.readers.values import leaves, number, parse_object, text
-from syncd.redaction import MASK, is_secret_name, redact
 
 Config = Mapping[str, Value | None]
 

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
+from syncd.capture.trial import Trial
 from syncd.metrics.readers import cells, limits, names, sampling
 from syncd.metrics.readers.lines import LineReader, Place
 from syncd.metrics.readers.protocol import Record, Skipped, Value
 from syncd.metrics.readers.values import BrokenRecordError, find_step_key, make_record, text
-from syncd.trial import Trial
 
 
 class Table(Place):

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+from syncd.capture.trial import Trial
 from syncd.metrics.readers import huggingface, names, ray, ray_state, tensorboard
 from syncd.metrics.readers.config import Config, flat_config, read_json, read_yaml
 from syncd.metrics.readers.protocol import Value
 from syncd.metrics.readers.ray_state import State
-from syncd.metrics.readers.recall import recall
+from syncd.metrics.readers.stat_cache import cached_by_stat
 from syncd.metrics.readers.values import text
-from syncd.trial import Trial
 
 # Where two files set the same key, the later in this list wins.
 _CONFIG_FILES = (
@@ -97,7 +97,9 @@ def _describe_ray(
 def _last_ray_result(trial: Trial) -> ray_state.LastResult | None:
     for path in ray.RESULT_FILES:
         stamp = trial.files.get(path)
-        if stamp and (result := recall(trial.directory / path, stamp, ray_state.read_last_result)):
+        if stamp and (
+            result := cached_by_stat(trial.directory / path, stamp, ray_state.read_last_result)
+        ):
             return result
     return None
 
@@ -109,10 +111,10 @@ def _configs(trial: Trial) -> Iterator[Config]:
     # Ray's event files repeat params.json in another spelling.
     is_ray = "params.json" in trial.files and "result.json" in trial.files
     for path in () if is_ray else sorted(filter(_is_own, events), key=names.start_time):
-        yield recall(trial.directory / path, trial.files[path], _read_hparams) or {}
+        yield cached_by_stat(trial.directory / path, trial.files[path], _read_hparams) or {}
     for path in sorted(filter(_is_own, files), key=_precedence):
         read = read_json if path.endswith(".json") else read_yaml
-        yield recall(trial.directory / path, trial.files[path], read) or {}
+        yield cached_by_stat(trial.directory / path, trial.files[path], read) or {}
 
 
 def _is_own(path: str) -> bool:

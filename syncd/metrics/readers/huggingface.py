@@ -7,13 +7,13 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
+from syncd.capture.trial import Trial
 from syncd.errors import SyncdError
 from syncd.metrics.readers import limits, names
 from syncd.metrics.readers.lines import decode, detect_encoding
 from syncd.metrics.readers.protocol import Batch, ReadRequest, Record, Skipped
-from syncd.metrics.readers.recall import recall
+from syncd.metrics.readers.stat_cache import cached_by_stat
 from syncd.metrics.readers.values import BrokenRecordError, flatten, make_record, parse_object
-from syncd.trial import Trial
 
 STATE_FILE = "trainer_state.json"
 
@@ -79,7 +79,7 @@ def newest(trial: Trial, paths: Sequence[str]) -> tuple[str, History] | None:
         stamp = trial.files[path]
         if "tmp-checkpoint-" in path or (best and stamp.size <= trial.files[best[0]].size):
             continue
-        history = recall(trial.directory / path, stamp, _summarize)
+        history = cached_by_stat(trial.directory / path, stamp, _summarize)
         if history and (best is None or history.fingerprint.startswith(best[1].fingerprint)):
             best = path, history
     return best

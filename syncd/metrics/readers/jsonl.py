@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
+from syncd.capture.trial import Trial
 from syncd.metrics.readers import names, sampling
 from syncd.metrics.readers.lines import LineReader, Place
 from syncd.metrics.readers.protocol import Record, Skipped
@@ -15,7 +16,6 @@ from syncd.metrics.readers.values import (
     make_record,
     parse_object,
 )
-from syncd.trial import Trial
 
 # Stable-Baselines3, Detectron2, MMEngine, and DETR with its many descendants.
 _OTHER_NAMES = frozenset({"progress.json", "metrics.json", "scalars.json", "log.json", "log.txt"})

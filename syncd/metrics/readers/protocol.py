@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO, Protocol, runtime_checkable
 
-from syncd.trial import Trial
+from syncd.capture.trial import Trial
 
 Value = bool | int | float | str
 

@@ -7,14 +7,14 @@ from typing import Any, BinaryIO, Literal
 
 import msgspec
 
+from syncd.capture.trial import Trial
 from syncd.metrics.readers import limits, names, sampling
 from syncd.metrics.readers.config import flat_config
 from syncd.metrics.readers.jsonl import JsonLinesReader
 from syncd.metrics.readers.lines import Place
 from syncd.metrics.readers.protocol import Record, Value
-from syncd.metrics.readers.recall import recall
+from syncd.metrics.readers.stat_cache import cached_by_stat
 from syncd.metrics.readers.values import as_time, flatten, make_record, parse_object
-from syncd.trial import Trial
 
 RESULT_FILES = ("syncd-results.jsonl", "result.json")
 """The best first: Ray loses rows from its own file when a trial restarts, the callback does not."""
@@ -56,7 +56,7 @@ class Told(msgspec.Struct, frozen=True):
 
 def told(trial: Trial) -> Told | None:
     stamp = trial.files.get(_TRIAL_FILE)
-    return recall(trial.directory / _TRIAL_FILE, stamp, _read_told) if stamp else None
+    return cached_by_stat(trial.directory / _TRIAL_FILE, stamp, _read_told) if stamp else None
 
 
 class _Place(Place):
@@ -81,7 +81,7 @@ class RayReader(JsonLinesReader):
             if not names.is_in_checkpoint(path) and (
                 path.endswith(RESULT_FILES[0])
                 or (trial.files[path].size == 0 and f"{folder}params.json" in trial.files)
-                or recall(trial.directory / path, trial.files[path], _is_log)
+                or cached_by_stat(trial.directory / path, trial.files[path], _is_log)
             ):
                 best.setdefault(folder, path)
         return list(best.values())

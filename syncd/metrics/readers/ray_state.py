@@ -8,12 +8,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
+from syncd.capture.trial import Stamp
 from syncd.metrics.readers import limits
 from syncd.metrics.readers.config import Config, flat_config
 from syncd.metrics.readers.lines import decode
-from syncd.metrics.readers.recall import recall
+from syncd.metrics.readers.stat_cache import cached_by_stat
 from syncd.metrics.readers.values import BrokenRecordError, parse_object, text
-from syncd.trial import Stamp
 
 State = Literal["running", "paused", "finished", "failed"]
 
@@ -51,7 +51,7 @@ def saved_state(experiment: Path, trial_id: str) -> State | None:
     try:
         for name in _state_files(experiment, Stamp.of(experiment.stat())):
             path = experiment / name
-            states = recall(path, Stamp.of(path.lstat()), _read_states)
+            states = cached_by_stat(path, Stamp.of(path.lstat()), _read_states)
             if states is not None:
                 return states.get(trial_id)
     except OSError:

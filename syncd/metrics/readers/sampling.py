@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO, NamedTuple
 
+from syncd.capture.trial import Trial
 from syncd.metrics.readers import limits, names
-from syncd.metrics.readers.blame import blaming
+from syncd.metrics.readers.plugin_errors import naming_the_plugin
 from syncd.metrics.readers.protocol import Reader, ReadRequest, Record, Skipped
-from syncd.metrics.readers.recall import recall
+from syncd.metrics.readers.stat_cache import cached_by_stat
 from syncd.metrics.readers.values import as_time, find_step_key
-from syncd.trial import Trial
 
 _SAMPLE_BYTES = 16 * 1024
 
@@ -28,7 +28,7 @@ def _sample(
     skipped: list[Skipped] = []
     while not records and request.offset <= _SAMPLE_BYTES:
         sample.seek(request.offset)
-        with blaming(reader):
+        with naming_the_plugin(reader):
             batch = reader.read(sample, request)
         if batch.offset == request.offset:
             break
@@ -50,12 +50,14 @@ class Start(NamedTuple):
 
 def start_of(trial: Trial, path: str, reader: Reader, step_key: str | None) -> Start | None:
     """None while the file has no whole record, good or bad."""
-    return recall(trial.directory / path, trial.files[path], _Starter(reader, path, step_key))
+    return cached_by_stat(
+        trial.directory / path, trial.files[path], _Starter(reader, path, step_key)
+    )
 
 
 @dataclass(frozen=True)
 class _Starter:
-    """Equal for equal questions, so that `recall` knows its answers again."""
+    """Equal for equal questions, so that `cached_by_stat` knows its answers again."""
 
     reader: Reader = field(compare=False)
     path: str
@@ -96,6 +98,6 @@ def select_logs(
         if not names.is_in_checkpoint(path)
         and (
             (names.is_named_as_log(path) and trial.files[path].size > 0)
-            or recall(trial.directory / path, trial.files[path], is_log)
+            or cached_by_stat(trial.directory / path, trial.files[path], is_log)
         )
     ]

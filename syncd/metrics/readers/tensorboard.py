@@ -12,11 +12,11 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from syncd.capture.trial import Trial
 from syncd.metrics.readers import limits, names, tfrecord
 from syncd.metrics.readers.protobuf import Message
 from syncd.metrics.readers.protocol import Batch, ReadRequest, Record, Skipped, Value
 from syncd.metrics.readers.values import BrokenRecordError, as_time, number, parse_object, text
-from syncd.trial import Trial
 
 _STEP_KEY = "step"
 _TRAINER_ARGUMENTS = "args/text_summary"  # Hugging Face's only copy of them that is not a pickle.

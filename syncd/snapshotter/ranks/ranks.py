@@ -11,15 +11,15 @@ from msgspec.structs import replace
 
 from syncd.capture.capturer import Capture, Capturer
 from syncd.capture.completeness import DOUBT_SECONDS, History, StoredVersionStandsError
-from syncd.capture.readiness import NotReadyError
 from syncd.capture.recognition import series_of
 from syncd.capture.root import VanishedError, join, parent_of
+from syncd.capture.trial import Stamp
+from syncd.capture.writers import NotReadyError
 from syncd.snapshotter.ranks.naming import rank_of
 from syncd.snapshotter.ranks.staging import Note, Staging
 from syncd.snapshotter.stored import Stored
 from syncd.snapshotter.task import Task
 from syncd.store import Change, Entry, Writer
-from syncd.trial import Stamp
 
 log = logging.getLogger(__name__)
 

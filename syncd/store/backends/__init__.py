@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from syncd.config.s3_options import needs_s3fs
 from syncd.errors import MissingExtraError, UsageError
-from syncd.s3_options import needs_s3fs
 from syncd.store.backends.local import LocalBackend
 from syncd.store.backends.protocol import Backend, Listed
 from syncd.store.limits import Limits

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from syncd import linux
+from syncd.base import linux
 from syncd.store.backends.protocol import Listed, RefusedError
 
 _TEMPORARY = ".tmp-"

@@ -11,7 +11,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any, TypeVar
 
-from syncd import priority
+from syncd.base import priority
 from syncd.store.backends.protocol import DeniedError, Listed, RefusedError
 from syncd.store.limits import Limits
 

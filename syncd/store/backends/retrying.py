@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
+from syncd.base.redaction import redact
 from syncd.errors import StoreError
-from syncd.redaction import redact
 from syncd.store.backends.protocol import Backend, DeniedError, Listed, RefusedError
 from syncd.store.errors import StoreRefusedError
 from syncd.store.limits import Limits

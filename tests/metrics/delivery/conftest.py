@@ -1,6 +1,6 @@
 import pytest
 
-from syncd.metrics import courier, ownership, pipeline, sender
+from syncd.metrics import delivery, ownership, pipeline, sender
 from tests.support.memory_tracker import MemoryTracker
 from tests.support.nodes import Node
 
@@ -25,8 +25,8 @@ def node(tmp_path, log, monkeypatch):
     monkeypatch.setattr(sender, "_CONFIRM_EVERY", 0.05)
     monkeypatch.setattr(sender, "_CONFIRM_EVERY_IN_A_HURRY", 0.01)
     monkeypatch.setattr(ownership, "ABANDONED_AFTER", 0.1)
-    monkeypatch.setattr(courier, "_FIRST_RETRY", 0.005)
-    monkeypatch.setattr(courier, "_LONGEST_RETRY", 0.05)
+    monkeypatch.setattr(delivery, "_FIRST_RETRY", 0.005)
+    monkeypatch.setattr(delivery, "_LONGEST_RETRY", 0.05)
 
     def make(*trackers, name="first", root=tmp_path / "root", **options):
         return Node(trackers, root, tmp_path / f"state-{name}", **options)

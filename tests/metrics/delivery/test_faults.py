@@ -6,7 +6,8 @@ import threading
 import pytest
 
 from syncd.errors import TrackerError
-from syncd.metrics import TrackerDeniedError, dispatch, sender
+from syncd.metrics import TrackerDeniedError, sender
+from syncd.metrics import routing as routing
 from syncd.metrics.readers.jsonl import JsonLinesReader
 from tests.support.memory_tracker import MemoryTracker
 from tests.support.nodes import keep_lines, write_rows
@@ -19,7 +20,7 @@ def wait_for_pending(pipeline, count):
 
 
 def journal_of(pipeline):
-    return pipeline._dispatch.journal
+    return pipeline._router.journal
 
 
 def test_rows_outlive_an_outage_a_rollback_a_restart_and_their_directory(node, memory, log, caplog):
@@ -178,9 +179,9 @@ def test_a_full_disk_is_reported_and_survived(node, memory, log):
 
 
 def test_a_long_outage_stops_the_journal_from_growing(node, memory, log, monkeypatch):
-    monkeypatch.setattr(dispatch, "STOP_READING_ABOVE", 400_000)
-    monkeypatch.setattr(dispatch, "PRUNE_ABOVE", 0)
-    monkeypatch.setattr(dispatch, "PRUNE_EVERY", 0)
+    monkeypatch.setattr(routing, "STOP_READING_ABOVE", 400_000)
+    monkeypatch.setattr(routing, "PRUNE_ABOVE", 0)
+    monkeypatch.setattr(routing, "PRUNE_EVERY", 0)
     memory.fail(TrackerError("down"))
     points = write_rows(log, range(500), note="x" * 900)
     with node(memory) as first:
@@ -196,8 +197,8 @@ def test_a_long_outage_stops_the_journal_from_growing(node, memory, log, monkeyp
 @pytest.mark.parametrize("pruned", [False, True])
 def test_a_successor_gets_every_row(node, memory, log, monkeypatch, pruned):
     if pruned:
-        monkeypatch.setattr(dispatch, "PRUNE_ABOVE", 0)
-        monkeypatch.setattr(dispatch, "PRUNE_EVERY", 0)
+        monkeypatch.setattr(routing, "PRUNE_ABOVE", 0)
+        monkeypatch.setattr(routing, "PRUNE_EVERY", 0)
     with node(memory) as first:
         points = write_rows(log, range(6))
         assert first.sync()

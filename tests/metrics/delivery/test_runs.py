@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 
+from syncd.capture.trial import Trial
 from syncd.errors import UsageError
-from syncd.metrics import MetricsPipeline, patrol, run_key
+from syncd.metrics import MetricsPipeline, run_key
+from syncd.metrics import idle_check as idle_check
 from syncd.metrics.readers import Catalog
-from syncd.trial import Trial
 from tests.support.memory_tracker import MemoryTracker
 from tests.support.nodes import EXPERIMENT, trial_at, write_rows
 from tests.support.waiting import wait_for
@@ -76,7 +77,7 @@ def test_a_state_that_is_taken_back_while_on_its_way_does_not_stick(node, log):
 
 
 def test_a_busy_trial_causes_no_requests_for_an_idle_one(node, memory, log, monkeypatch):
-    monkeypatch.setattr(patrol, "LOOK_EVERY", math.inf)
+    monkeypatch.setattr(idle_check, "LOOK_EVERY", math.inf)
     write_rows(log, range(3))
     busy = log.parents[1] / "b/metrics.jsonl"
     with node(memory) as first:

@@ -3,9 +3,9 @@ import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from syncd.capture.trial import Stamp, Trial
 from syncd.metrics.readers import Catalog, ReadRequest
 from syncd.metrics.readers.tfrecord import checksum
-from syncd.trial import Stamp, Trial
 
 RUNS = Path(__file__).parents[2] / "fixtures" / "runs"
 CATALOG = Catalog()

@@ -3,7 +3,8 @@ import os
 
 import pytest
 
-from syncd.metrics.readers import describe, limits, recall
+from syncd.metrics.readers import describe, limits
+from syncd.metrics.readers import stat_cache as stat_cache
 from tests.metrics.readers.support import scan, write
 
 YAML = "lr: 1e-3\nmodel:\n  name: café\n"
@@ -92,7 +93,7 @@ def test_a_file_that_vanished_or_became_a_fifo_is_no_error(tmp_path):
 def test_unchanged_files_are_not_opened(tmp_path, monkeypatch):
     trial = write(tmp_path, {"args.yaml": "a: 1", "result.json": '{"trial_id": "x"}\n'})
     first = describe(trial)
-    monkeypatch.delattr(recall, "_learn")
+    monkeypatch.delattr(stat_cache, "_learn")
     assert describe(trial) == first
 
 

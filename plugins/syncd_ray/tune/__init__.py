@@ -1,0 +1,1 @@
+"""A sweep of Ray Tune: its trials' files, its daemon, and resuming it."""

@@ -1,0 +1,114 @@
+"""One call that serves the first node of a sweep and every later one."""
+
+import fnmatch
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pyarrow import fs
+from ray import tune
+
+import syncd
+from syncd.errors import UsageError
+from syncd.store import TEMPORARY_PREFIX, File, NoSnapshotError, Snapshot
+from syncd_ray.callback import SyncdCallback, standing_in
+from syncd_ray.log import log
+from syncd_ray.tune.moving import repoint_search
+
+_STATE_FILES = "experiment_state-*.json"
+
+_Version = tuple[str, int]
+"""The name and mtime of a state file. The name has the time at which its driver started."""
+
+
+def restore_or_start(
+    trainable: Any,
+    *,
+    run_config: Any,
+    param_space: Any = None,
+    tune_config: Any = None,
+    resume_errored: bool = False,
+    restart_errored: bool = False,
+) -> Any:
+    """A `Tuner` that goes on with the experiment if it has begun, and otherwise starts it.
+
+    The arguments are those of `Tuner` and `Tuner.restore`. The experiment comes from the
+    callback's store, unless `storage_path` has it as new or newer. A store that cannot be read
+    raises `SyncdError`, since to start afresh would double the runs.
+    """
+    if not run_config.name:
+        raise UsageError(
+            "an experiment without a name cannot be found again", "give RunConfig a name"
+        )
+    ours = [each for each in run_config.callbacks or () if isinstance(each, SyncdCallback)]
+    storage = os.path.expanduser(run_config.storage_path)
+    if not run_config.storage_filesystem and "://" not in storage:
+        storage = os.path.abspath(storage)
+    # A URI's query stays at its end.
+    base, mark, query = storage.partition("?") if "://" in storage else (storage, "", "")
+    experiment = f"{base.rstrip('/')}/{run_config.name}{mark}{query}"
+    filesystem, path = run_config.storage_filesystem, experiment
+    if filesystem is None:
+        filesystem, path = fs.FileSystem.from_uri(experiment)
+    store = next((each.to for each in ours if each.to), None)
+    if store and isinstance(filesystem, fs.LocalFileSystem):
+        _bring_up_to_date(Path(path).resolve(), store)
+    if not _has_begun(filesystem, path):
+        return tune.Tuner(
+            trainable, param_space=param_space, tune_config=tune_config, run_config=run_config
+        )
+    if isinstance(filesystem, fs.LocalFileSystem):
+        repoint_search(Path(path))
+    with standing_in(ours):
+        return tune.Tuner.restore(
+            experiment,
+            trainable,
+            param_space=param_space,
+            storage_filesystem=run_config.storage_filesystem,
+            resume_errored=resume_errored,
+            restart_errored=restart_errored,
+        )
+
+
+def _has_begun(filesystem: Any, path: str) -> bool:
+    entries = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True))
+    return bool(fnmatch.filter((entry.base_name for entry in entries), _STATE_FILES))
+
+
+def _bring_up_to_date(root: Path, url: str) -> None:
+    with syncd.Store(url) as store:
+        try:
+            snapshot = store.snapshot()
+        except NoSnapshotError:
+            return
+        stored, local = _stored_version(snapshot), _local_version(root)
+        if stored is None or (local and local >= stored):
+            return
+        # Beside the root first, so that a restore that is cut short never passes for the sweep.
+        partial = root.with_name(f"{TEMPORARY_PREFIX}{root.name}-{snapshot.id}")
+        syncd.restore(store, partial, snapshot=snapshot.id, force=True)
+        if root.exists() and any(root.iterdir()):
+            aside = root.rename(tempfile.mkdtemp(prefix=f"{root.name}.stale-", dir=root.parent))
+            log.warning("syncd: %s was older than the store's, and is now %s", root, aside)
+        partial.rename(root)
+        log.info("syncd: restored snapshot %d of %s to %s", snapshot.id, store.url, root)
+
+
+def _stored_version(snapshot: Snapshot) -> _Version | None:
+    entries = snapshot.list()
+    names = fnmatch.filter(entries, _STATE_FILES)
+    if names and "tuner.pkl" in entries and isinstance(newest := entries[max(names)], File):
+        return max(names), newest.mtime_ns
+    return None
+
+
+def _local_version(root: Path) -> _Version | None:
+    """None too if the state is torn, as when the driver died while Ray was copying it."""
+    try:
+        newest = max(root.glob(_STATE_FILES))
+        json.loads(newest.read_bytes())
+        return newest.name, newest.stat().st_mtime_ns
+    except (OSError, ValueError):
+        return None

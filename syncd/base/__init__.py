@@ -1,0 +1,1 @@
+"""What any daemon needs: Linux calls, SQLite, threads, deadlines, logging and plugins."""

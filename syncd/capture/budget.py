@@ -1,0 +1,92 @@
+"""Bounds what capture holds on the trainer's machine: descriptors, deleted files and the spool."""
+
+import logging
+import os
+import resource
+import shutil
+import tempfile
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from syncd.capture.open_file import OpenFile
+
+log = logging.getLogger(__name__)
+
+_COPY_BYTES = 1 << 19
+_MOST_DESCRIPTORS = 65_536
+_FREE_FLOOR_BYTES = 2 << 30
+_FREE_FLOOR_SHARE = 0.1
+
+
+class FileBudget:
+    """`limit` caps the spool and deleted files together; None allows half of the free space."""
+
+    def __init__(self, root: Path, spool: Path, limit: int | None = None) -> None:
+        self._root = root
+        self._spool = spool
+        self._limit = limit
+        self._lock = threading.Lock()
+        self._files: dict[OpenFile, None] = {}  # oldest first
+        self._descriptors = _raise_descriptor_limit() // 2
+
+    def can_pin(self, count: int) -> bool:
+        return len(self._files) + count <= self._descriptors
+
+    def hold(self, file: OpenFile) -> None:
+        with self._lock:
+            self._files[file] = None
+
+    def release(self, files: Sequence[OpenFile]) -> None:
+        for file in files:
+            file.abandon("was closed")
+            with self._lock:
+                self._files.pop(file, None)
+
+    def spool(self, file: OpenFile) -> None:
+        """Move reading to a private copy. With no room for one, it stays with the original."""
+        try:
+            self._spool.mkdir(parents=True, exist_ok=True)
+            if not self._allows(self._spool, sum(self._held().values()), file.size):
+                return
+            # The copy has no name, so no crash of ours leaves it behind.
+            with tempfile.TemporaryFile(dir=self._spool) as copy:
+                for offset in range(0, file.size, _COPY_BYTES):
+                    copy.write(file.read(offset, _COPY_BYTES))
+                copy.flush()
+                file.switch_to(os.dup(copy.fileno()))
+        except OSError as error:
+            log.warning("cannot copy %r to the spool in %s: %s", file.path, self._spool, error)
+
+    def enforce(self) -> None:
+        """Let go of deleted files and copies, newest first, until there is room again."""
+        held = self._held()
+        total = sum(held.values())
+        for file, size in reversed(held.items()):
+            with suppress(OSError):  # a root that is gone has no space to free
+                if self._allows(self._spool if file.is_spooled else self._root, total, 0):
+                    continue
+            file.abandon("was let go before it was stored, to keep the disk from filling")
+            total -= size
+
+    def _held(self) -> dict[OpenFile, int]:
+        with self._lock:
+            files = list(self._files)
+        return {file: size for file in files if (size := file.bytes_held())}
+
+    def _allows(self, disk: Path, held: int, more: int) -> bool:
+        usage = shutil.disk_usage(disk)
+        floor = min(_FREE_FLOOR_BYTES, usage.total * _FREE_FLOOR_SHARE)
+        limit = (usage.free + held) // 2 if self._limit is None else self._limit
+        return held + more <= limit and usage.free - more >= floor
+
+
+def _raise_descriptor_limit() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return wanted
+    return soft if soft >= 0 else wanted

@@ -1,0 +1,1 @@
+"""The settings, their sources and units, and the limits that follow from them."""

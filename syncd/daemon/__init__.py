@@ -1,0 +1,1 @@
+"""Wires the two pipelines together, runs them, and reports on them."""

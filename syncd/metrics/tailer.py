@@ -1,0 +1,364 @@
+"""Follows one trial directory, and keeps its journal up to date."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal
+
+from msgspec.structs import replace
+
+from syncd.capture.trial import Stamp, Trial
+from syncd.errors import SyncdError
+from syncd.metrics.identity import content_of, digest
+from syncd.metrics.journal import JournalError
+from syncd.metrics.logs import Log, open_log
+from syncd.metrics.protocol import Checkpoint, Details, State
+from syncd.metrics.readers import Catalog, Description, Source, Sources, describe
+from syncd.metrics.readers.protocol import Batch, Record
+from syncd.metrics.records import Bookmark
+from syncd.metrics.trial_journal import TrialJournal, TrialJournals
+
+log = logging.getLogger(__name__)
+
+Event = State | Literal["attempt"] | Checkpoint
+
+_TURN_SECONDS = 0.25  # so that a long backlog holds up no other trial
+_RECHECK_SECONDS = 0.5
+_RETRY_SECONDS = 5.0
+_SKIPS_LOGGED = 5
+
+
+@dataclass(frozen=True, slots=True)
+class TailerOptions:
+    catalog: Catalog
+    step_key: str | None
+    single_run: bool
+    settle: float
+
+    anonymous: bool
+    """There is no experiment, so a trial is known by its path and its first row."""
+
+
+class _OtherTrialError(Exception):
+    """The directory turned out to hold another trial than its journal does."""
+
+
+class Tailer:
+    """Any thread may set `trial` and add to `events`. The reading thread does the rest."""
+
+    def __init__(self, name: str, options: TailerOptions) -> None:
+        self.name = name
+        self.trial: Trial | None = None
+        self.forgotten = False
+        self.events: deque[Event] = deque()
+        self.trial_journal: TrialJournal | None = None
+
+        self.errors: dict[str, str] = {}
+        """Why a log cannot be read, by its path. "" stands for the whole trial."""
+
+        self.read_at = 0.0
+        """All that was written before this monotonic time is read, unless `settling`."""
+
+        self.read_from: Trial | None = None
+        """The newest `trial` that has been read to its end."""
+
+        self.behind = False
+        self.settling = False
+        """A log is being rewritten, or ends in a record that may be unfinished."""
+
+        self._options = options
+        self._announced: State | None = None
+        self._step_key_checked = False
+        self._paths: set[str] = set()
+        self._omitted: set[str] = set()
+        self._exhausted: dict[str, Stamp] = {}
+        self._rewritten_at: dict[str, float] = {}
+        self._unchanged: dict[str, tuple[Stamp, float]] = {}
+
+    def detach(self) -> None:
+        """Start afresh at the next turn, since the journal is gone."""
+        self.trial_journal, self.read_at = None, 0.0
+
+    def turn(self, trial_journals: TrialJournals) -> float | None:
+        """Read for a while. Returns the seconds until the next turn, or None to wait for news."""
+        started = time.monotonic()
+        # Taken in this order, an event follows every row that was written before it.
+        events, trial = len(self.events), self.trial
+        if trial is None:
+            return None
+        try:
+            trial = _with_fresh_logs(trial, self._paths)
+            description = describe(trial)
+            trial_journal = self._journal_for(trial, description, trial_journals)
+            rows = trial_journal.record.rows
+            if description.announced:  # only the callback writes media
+                trial_journal.change(directory=str(trial.directory))
+            caught_up = self._read(trial, trial_journal, trial_journals, started + _TURN_SECONDS)
+        except _OtherTrialError:
+            return 0.0
+        if trial_journal.record.rows > rows and not (self._announced or description.announced):
+            trial_journal.change(announced=None)  # an earlier process said that, of earlier rows
+        trial_journal.change(
+            name=self.name,
+            named=trial.named or self._options.single_run or bool(description.announced),
+            details=_details(trial, description, trial_journal.record.details),
+        )
+        if not caught_up:
+            return 0.0
+        self._check_step_key(trial_journal)
+        if trial_journal.record.identity and not self._rewritten_at:
+            self._apply(events, description, trial_journal)
+        if self.settling:
+            return _RECHECK_SECONDS
+        # Closing a log changes nothing that a scan would see.
+        return _RETRY_SECONDS if self.errors or self._paths - self._exhausted.keys() else None
+
+    def report(self, path: str, error: object) -> None:
+        if self.errors.get(path) != str(error):
+            log.warning("%s", error)
+        self.errors = {**self.errors, path: str(error)}
+
+    def _journal_for(
+        self, trial: Trial, description: Description, trial_journals: TrialJournals
+    ) -> TrialJournal:
+        trial_journal = self.trial_journal or trial_journals.named(self.name)
+        if self._options.anonymous:
+            trial_journal = trial_journal or trial_journals.of("", self.name)
+        elif description.trial_id and not trial.named:
+            trial_journal = trial_journals.of(description.trial_id, self.name)
+        elif trial_journal is None:
+            trial_journal = trial_journals.of(self.name or ".", self.name)
+        return self._use(trial_journal)
+
+    def _use(self, trial_journal: TrialJournal) -> TrialJournal:
+        if trial_journal is not self.trial_journal:
+            if self.trial_journal:
+                self.trial_journal.followed = False
+            self.trial_journal, self._exhausted = trial_journal, {}
+        return trial_journal
+
+    def _apply(self, events: int, description: Description, trial_journal: TrialJournal) -> None:
+        for event in list(self.events.copy())[:events]:
+            if isinstance(event, Checkpoint):
+                trial_journal.note(event)
+            elif event == "attempt":
+                self._announced = "running"
+                trial_journal.change(attempt_due=True)
+                trial_journal.takeovers += 1
+            else:
+                self._announced = event
+        announced = description.announced or self._announced or trial_journal.record.announced
+        if announced == "running":  # a callback that was killed could not take it back
+            announced = self._announced or announced
+        # Files that say "running" only say that they know of no end.
+        stated = None if description.state == "running" else description.state
+        trial_journal.change(announced=announced, state=announced or stated)
+        for _ in range(events):
+            self.events.popleft()
+
+    def _read(
+        self,
+        trial: Trial,
+        trial_journal: TrialJournal,
+        trial_journals: TrialJournals,
+        deadline: float,
+    ) -> bool:
+        options = self._options
+        sources = options.catalog.sources(trial, trial_journal.record.source)
+        files = sources.files if sources else ()
+        self._keep_only({source.path for source in files})
+        for path in trial_journal.bookmarks.keys() - self._paths:
+            trial_journal.rewind(path)
+        self._log_omissions(trial, sources)
+        if sources:
+            trial_journal.change(source=sources.choice)
+        settling = False
+        for source in (self._keep_apart(source, trial_journal) for source in files):
+            reader = options.catalog.reader(source.path)
+            try:
+                with open_log(trial.directory, source.path, reader, options.step_key) as opened:
+                    outcome = self._read_log(
+                        opened, source, trial_journal, trial_journals, deadline
+                    )
+            except (FileNotFoundError, NotADirectoryError):
+                outcome = "read"
+            except JournalError:
+                raise
+            except (OSError, SyncdError) as error:
+                self.report(source.path, f"cannot read {trial.directory / source.path}: {error}")
+                continue
+            self.errors = {path: why for path, why in self.errors.items() if path != source.path}
+            if outcome == "more":
+                return False
+            settling |= outcome == "settling"
+        self.settling = settling
+        return True
+
+    def _keep_apart(self, source: Source, trial_journal: TrialJournal) -> Source:
+        """A log that gains a prefix is read again, so that its new curves are whole."""
+        bookmark = trial_journal.bookmarks.get(source.path)
+        if bookmark is None or bookmark.prefix == source.prefix:
+            return source
+        if len(bookmark.prefix) > len(source.prefix):  # the log that it clashed with is gone
+            return dataclasses.replace(source, prefix=bookmark.prefix)
+        if bookmark.records:
+            log.info(
+                "%s has the same keys as a log beside it, so its curves are now under %s",
+                self._where(source.path), source.prefix,
+            )  # fmt: skip
+        trial_journal.rewind(source.path)
+        return source
+
+    def _keep_only(self, paths: set[str]) -> None:
+        self._paths = paths
+        self.errors = {path: why for path, why in self.errors.items() if path in paths}
+        for memory in (self._exhausted, self._rewritten_at, self._unchanged):
+            for path in memory.keys() - paths:
+                del memory[path]
+
+    def _read_log(
+        self,
+        opened: Log,
+        source: Source,
+        trial_journal: TrialJournal,
+        trial_journals: TrialJournals,
+        deadline: float,
+    ) -> Literal["read", "more", "settling"]:
+        path = source.path
+        if path in trial_journal.bookmarks and self._exhausted.get(path) == opened.stamp:
+            return "read"
+        if not opened.extends(trial_journal.bookmarks.get(path, Bookmark())):
+            # Part way through a rewrite, a log can hold lines that are half old and half new.
+            noticed = self._rewritten_at.setdefault(path, time.monotonic())
+            if time.monotonic() - noticed < self._options.settle and not self._at_rest(
+                opened, path
+            ):
+                return "settling"
+            trial_journal.rewind(path)
+        self._rewritten_at.pop(path, None)
+
+        def journal(batch: Batch, seal: bytes | None) -> None:
+            if batch.records and not trial_journal.bookmarks.get(path, Bookmark()).records:
+                self._check_identity(batch.records[0], path, trial_journals)
+            written = min(opened.stamp.mtime_ns / 1e9, time.time())
+            trial_journal.add(
+                source, batch, seal=seal, written=written, tidy=self._options.catalog.tidy
+            )
+
+        while True:
+            bookmark = trial_journal.bookmarks.get(path, Bookmark())
+            if (found := opened.read(bookmark)) is None:
+                return "settling"
+            batch, seal = found
+            if batch.offset == bookmark.offset:
+                return self._read_tail(opened, path, bookmark, journal)
+            journal(batch, seal)
+            self._log_skips(path, batch, bookmark)
+            if time.monotonic() > deadline:
+                return "more"
+
+    def _read_tail(
+        self,
+        opened: Log,
+        path: str,
+        bookmark: Bookmark,
+        journal: Callable[[Batch, bytes | None], None],
+    ) -> Literal["read", "settling"]:
+        if bookmark.offset < opened.stamp.size:
+            if not self._settled(opened, path):
+                return "settling"
+            if opened.has_writer():
+                return "read"
+            if (found := opened.read(bookmark, closed=True)) is None:
+                return "settling"
+            # The bookmark stays before an unterminated record, since it may yet be continued.
+            journal(found[0], None)
+            self._log_skips(path, found[0], bookmark)
+        self._exhausted[path] = opened.stamp
+        return "read"
+
+    def _at_rest(self, opened: Log, path: str) -> bool:
+        return opened.has_writer() is False or self._settled(opened, path)
+
+    def _settled(self, opened: Log, path: str) -> bool:
+        # The file's own time may come from another host's clock, and lie in the future.
+        stamp, since = self._unchanged.get(path, (None, 0.0))
+        if stamp != opened.stamp:
+            since = time.monotonic()
+            self._unchanged[path] = (opened.stamp, since)
+        age = max(time.monotonic() - since, time.time() - opened.stamp.mtime_ns / 1e9)
+        return age >= self._options.settle
+
+    def _check_identity(self, first: Record, path: str, trial_journals: TrialJournals) -> None:
+        """Whose log this is can be told for sure only now that it has a first row."""
+        trial, trial_journal = self.trial, self.trial_journal
+        if trial is None or trial_journal is None:
+            return
+        if not self._options.anonymous:
+            trial = _with_fresh_logs(trial, [path])
+            self._journal_for(trial, describe(trial), trial_journals)
+        elif trial_journal.record.origin in (None, path):
+            identity = digest(self.name, content_of(first, ("", "")))
+            self._use(trial_journals.of(identity, self.name)).change(origin=path)
+        if self.trial_journal is not trial_journal:
+            raise _OtherTrialError
+
+    def _check_step_key(self, trial_journal: TrialJournal) -> None:
+        key, marks = self._options.step_key, trial_journal.bookmarks.values()
+        if not key or self._step_key_checked or not any(mark.records for mark in marks):
+            return
+        self._step_key_checked = True
+        if not any(mark.step is not None and mark.step_key == key for mark in marks):
+            log.warning(
+                "no row of %s so far has a whole number under %r; check --step-key",
+                self.name or "the root", key,
+            )  # fmt: skip
+
+    def _log_omissions(self, trial: Trial, sources: Sources | None) -> None:
+        if len(self._omitted) >= _SKIPS_LOGGED:
+            return
+        for path, why in islice(self._options.catalog.passed_over(trial, sources), _SKIPS_LOGGED):
+            if path not in self._omitted:
+                self._omitted.add(path)
+                log.warning("not reading rows from %s: %s", self._where(path), why)
+
+    def _where(self, path: str) -> str:
+        return f"{self.name}/{path}".lstrip("/")
+
+    def _log_skips(self, path: str, batch: Batch, before: Bookmark) -> None:
+        for skip in batch.skipped[: max(0, _SKIPS_LOGGED - before.skipped)]:
+            log.warning("skipped line %d of %s: %s", skip.line, self._where(path), skip.reason)
+
+
+def _with_fresh_logs(trial: Trial, paths: Iterable[str]) -> Trial:
+    """The trial with these stamps renewed, since a description is only as new as its stamps."""
+    files = dict(trial.files)
+    for path in paths:
+        with contextlib.suppress(OSError):  # reading it will tell
+            files[path] = Stamp.of((trial.directory / path).stat())
+    return dataclasses.replace(trial, files=files)
+
+
+def run_name(trial: Trial, description: Description) -> str:
+    if trial.named:
+        return trial.name
+    return description.name or trial.name or trial.directory.name
+
+
+def _details(trial: Trial, description: Description, known: Details) -> Details:
+    # A config file is empty for a moment whenever it is written again.
+    details = Details(
+        name=run_name(trial, description),
+        group=description.group,
+        tags=tuple(description.tags),
+        notes=description.notes,
+        config=dict(description.config) or known.config,
+    )
+    details = replace(details, fingerprint=digest(details.name, details.group, details.tags,
+                                                  details.notes, details.config)[:16])  # fmt: skip
+    return known if details.fingerprint == known.fingerprint else details

@@ -1,5 +1,0 @@
-"""How a daemon tells the world whether the work is safe."""
-
-from syncd.reporting.reporter import Reporter
-
-__all__ = ["Reporter"]

@@ -1,0 +1,1 @@
+"""`syncd run`: preparing the root, and the training command with its signals."""

@@ -1,0 +1,200 @@
+"""Finds what in a root would mislead a trainer that starts now, by the daemon's own judgement."""
+
+import math
+import stat
+import time
+from collections.abc import Iterator, Mapping
+
+from syncd.base import linux
+from syncd.capture.capturer import Capture
+from syncd.capture.completeness import EmptyCheckpointError, History, OnlyLostFilesError
+from syncd.capture.recognition import series_of
+from syncd.capture.root import VanishedError, is_under
+from syncd.capture.view import Item, Role, TrialView
+from syncd.capture.writers import NotReadyError
+from syncd.daemon.components import Components
+from syncd.run.resumption import is_to_resume
+from syncd.snapshotter import writer_name
+from syncd.snapshotter.pointers import Pointers
+from syncd.snapshotter.stored import Stored
+from syncd.snapshotter.upload import has_the_same_bytes, is_older
+from syncd.store import Directory, Entry, File
+
+_ROUNDS = 3
+_STALE = "is older than the stored version"
+_FORKED = "was written here after another node had taken the trial over"
+
+
+class Inspection:
+    """`stored` is None if there is no store, or nothing in it."""
+
+    def __init__(self, parts: Components, stored: Stored | None) -> None:
+        self.misleading: dict[str, str] = {}
+        """By path: why, worded to follow it."""
+        self.undecided: set[str] = set()
+        """What is being written, or cannot be read. It is left alone, and not trusted."""
+        self.parts_of_stored: set[str] = set()
+        """Checkpoints of several ranks, of which this node has only its own files."""
+        self.unknown_to_others: set[str] = set()
+        """Those of `misleading` that may be sound, but that the other ranks cannot know of."""
+        self._rank = parts.settings.node_rank
+        self._writer = writer_name(parts.settings.root, self._rank)
+        self._has_ranks = parts.settings.nodes > 1
+        self._capturer, self._stored = parts.capturer, stored
+        self._named: dict[str, list[str]] = {}
+        parts.scanner.scan(full=True)
+        self._views = parts.scanner.views
+        self._written = {inode for _, inode in linux.files_open_for_writing(parts.settings.root)}
+        items = [(view, item) for view in self._views.values() for item in view.items()]
+        self._judge_all(items)
+        for view in self._views.values():
+            self.misleading |= dict(self._overtaken_checkpoints(view))
+        self.misleading.update(self._dangling_pointers())
+
+    def _judge_all(self, items: list[tuple[TrialView, Item]]) -> None:
+        """All that has to settle does so at the same time."""
+        pause = 0.0
+        for _ in range(_ROUNDS):
+            time.sleep(pause)
+            unsettled, pause = [], 0.0
+            for view, item in items:
+                try:
+                    if why := self._objection(view, item):
+                        self.misleading[item.path] = why
+                except NotReadyError as error:
+                    unsettled.append((view, item))
+                    pause = max(pause, error.ready_in or 0)
+                except (OSError, VanishedError):
+                    self.undecided.add(item.path)
+            items = unsettled
+        self.undecided.update(item.path for _, item in items)
+
+    def _objection(self, view: TrialView, item: Item) -> str | None:
+        old = self._stored_entries(item)
+        if old and isinstance(old[item.path], Directory) != item.is_directory:
+            return "is in the way of the stored version"
+        must_be_whole = item.role in {Role.CHECKPOINT, Role.POINTER, Role.LINK}
+        if item.role is Role.DIRECTORY or _is_as_stored(item, old) or not (old or must_be_whole):
+            return None
+        if any(stamp.inode in self._written for stamp in item.stamps.values()):
+            self.undecided.add(item.path)
+            return None
+        if self._has_ranks and item.role is Role.CHECKPOINT:
+            return self._objection_among_ranks(item, old)
+        try:
+            return self._objection_to_content(view, item, old)
+        except OnlyLostFilesError:
+            return "has lost files that its stored version has"
+        except NotReadyError as error:
+            if error.ready_in is not None:
+                raise
+            # An empty checkpoint/ or best/ may have been made for the trainer to fill.
+            is_a_place = isinstance(error, EmptyCheckpointError) and self._step(item) is None
+            return None if is_a_place else error.reason
+
+    def _objection_among_ranks(self, item: Item, old: Mapping[str, Entry]) -> str | None:
+        """All ranks must resume from the same bytes, and the store is all that they share."""
+        if old and _local_files(item).items() <= _stored_files(old).items():
+            self.parts_of_stored.add(item.path)
+            return None
+        if not old and not (item.size and is_to_resume(item.path, self._step(item))):
+            self.undecided.add(item.path)
+            return None
+        self.unknown_to_others.add(item.path)
+        return "is not a version that all ranks have stored"
+
+    def _objection_to_content(
+        self, view: TrialView, item: Item, old: Mapping[str, Entry]
+    ) -> str | None:
+        capture = self._open(view, item, old)
+        try:
+            why = self._staleness(view, capture, old) if old else None
+            if why and not has_the_same_bytes(capture, old):
+                return why
+            if item.role in {Role.POINTER, Role.LINK}:
+                pointers = Pointers(self._capturer.kinds)
+                self._named[item.path] = pointers.named_by(item, capture, self._views)
+            return None
+        finally:
+            self._capturer.release(capture)
+
+    def _staleness(self, view: TrialView, capture: Capture, old: Mapping[str, Entry]) -> str | None:
+        if is_older(capture, old):
+            return _STALE
+        # A node that was displaced may have trained on, so its later times prove nothing.
+        owner = self._stored.trial(view.directory).owners.get(self._rank) if self._stored else None
+        is_displaced = owner is not None and self._writer in owner.former
+        writers = {entry.writer for entry in old.values() if not isinstance(entry, Directory)}
+        is_forked = is_displaced and writers - {self._writer} and not capture.extends_stored
+        return _FORKED if is_forked else None
+
+    def _open(self, view: TrialView, item: Item, old: Mapping[str, Entry]) -> Capture:
+        if item.is_directory:
+            return self._capturer.open_checkpoint(item, view.listings, self._history(view, item))
+        if item.role is Role.LOG and isinstance(log := old.get(item.path), File):
+            return self._capturer.open_log(item.path, log.size, log.content.is_prefix_of)
+        return self._capturer.open(item)
+
+    def _history(self, view: TrialView, item: Item) -> History:
+        if not (stored := self._stored):
+            return History({})
+        own = {name: (f.size, f.mtime_ns) for name, f in stored.files_in(item.path).items()}
+        earlier = [
+            (other.step, path)
+            for path, other in stored.checkpoints(view.directory).items()
+            if series_of(path) == series_of(item.path)
+            and other.step is not None
+            and other.step < (self._step(item) or 0)
+        ]
+        return History(own, stored.files_in(max(earlier)[1]) if earlier else ())
+
+    def _overtaken_checkpoints(self, view: TrialView) -> Iterator[tuple[str, str]]:
+        """Those that the trial went on without. The stored logs lack their steps."""
+        stale = {p: why for p in view.logs if (why := self.misleading.get(p)) in {_STALE, _FORKED}}
+        if not stale or not self._stored or self._has_ranks:
+            return
+        logs = filter(None, map(self._stored.entry, stale))
+        went_on_ns = math.inf if _FORKED in stale.values() else max(log.mtime_ns for log in logs)
+        for item in view.items():
+            if item.role is not Role.CHECKPOINT or item.path in {*self.misleading, *self.undecided}:
+                continue
+            old = self._stored_entries(item)
+            is_the_trainers = bool(old) or self._step(item) is not None
+            is_earlier = all(stamp.mtime_ns < went_on_ns for stamp in item.stamps.values())
+            if is_the_trainers and is_earlier and not _is_as_stored(item, old):
+                yield item.path, "is not what the trial went on from elsewhere"
+
+    def _dangling_pointers(self) -> Iterator[tuple[str, str]]:
+        lost = [p for p in self.misleading if not (self._stored and self._stored.entry(p))]
+        for pointer, named in self._named.items():
+            if gone := [path for path in lost if any(is_under(name, path) for name in named)]:
+                yield pointer, f"names {gone[0]}, which is not whole"
+
+    def _step(self, item: Item) -> int | None:
+        return self._capturer.kinds.step(item.kind, item.path)
+
+    def _stored_entries(self, item: Item) -> dict[str, Entry]:
+        if not self._stored or not (entry := self._stored.entry(item.path)):
+            return {}
+        is_a_tree = item.role is Role.CHECKPOINT
+        return self._stored.subtree(item.path) if is_a_tree else {item.path: entry}
+
+
+def _is_as_stored(item: Item, old: Mapping[str, Entry]) -> bool:
+    return bool(old) and _local_files(item) == _stored_files(old)
+
+
+def _local_files(item: Item) -> dict[str, tuple[int | None, int]]:
+    return {
+        path: (stamp.size if stat.S_ISREG(stamp.mode) else None, stamp.mtime_ns)
+        for path, stamp in item.stamps.items()
+        if not stat.S_ISDIR(stamp.mode)
+    }
+
+
+def _stored_files(old: Mapping[str, Entry]) -> dict[str, tuple[int | None, int]]:
+    return {
+        path: (entry.size if isinstance(entry, File) else None, entry.mtime_ns)
+        for path, entry in old.items()
+        if not isinstance(entry, Directory)
+    }

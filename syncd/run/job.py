@@ -1,0 +1,258 @@
+"""`syncd run`: prepare the root, run the command beside a daemon, and drain."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import resource
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from syncd.base.grace import Grace
+from syncd.config.settings import Settings
+from syncd.daemon.components import Components
+from syncd.daemon.handover import take_lock
+from syncd.daemon.summary import sum_up
+from syncd.daemon.supervised import JobDaemon
+from syncd.errors import SyncdError, UsageError
+from syncd.metrics import State
+from syncd.run import subreaper as subreaper
+from syncd.run.command import Command, fingerprint
+from syncd.run.own_tracking import require_tracker, run_variables
+from syncd.run.preparation import Attempt, Preparation
+from syncd.run.resumption import ResumeCheck
+from syncd.run.signals import ENDING, WARNING, Signal, Signals
+from syncd.run.trials import CommandTrials
+
+T = TypeVar("T")
+ShowProgress = Callable[[str, Callable[[], tuple[int, int]]], AbstractContextManager[None]]
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+_IDLE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 60.0
+_HEALTHY_SECONDS = 600.0
+_SECONDS_TO_RECORD_AN_ATTEMPT = 15.0
+_SECONDS_FOR_THE_OTHER_RANKS = 20.0
+_CODES_OF_AN_INTERRUPTION = {128 + n for n in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
+_FOR_THE_DAEMON_ALONE = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+
+
+class _InterruptedError(Exception):
+    """A signal came while no command ran."""
+
+
+class Job:
+    """The main thread only ever waits for signals. All that can block is done on others."""
+
+    def __init__(
+        self,
+        root: Path,
+        options: Mapping[str, object],
+        arguments: Sequence[str],
+        signals: Signals,
+        show_progress: ShowProgress,
+    ) -> None:
+        self._settings = settings = Settings.of(root, {**options, "single_run": True})
+        if settings.trainer_tracks:
+            require_tracker(settings)
+            if not settings.to:
+                remedy = "give --to STORE, or use `syncd run-id` alone"
+                raise UsageError("with --trainer-tracks there is nothing to sync", remedy)
+            options = {**options, "track": ()}
+        if settings.nodes > 1 and not settings.to:
+            remedy = "give --to STORE, or use syncd on one node alone"
+            raise UsageError("with --nodes the ranks need a store to agree through", remedy)
+        self._arguments, self._signals, self._show_progress = arguments, signals, show_progress
+        self._environment = {k: v for k, v in os.environ.items() if k not in _FOR_THE_DAEMON_ALONE}
+        self._daemon = JobDaemon(settings.root, **{**options, "single_run": True})
+        self._components = _parts_for(self._daemon.settings)
+        self._preparation = Preparation(self._components, fingerprint(arguments))
+        self._command: Command | None = None
+        self._code = 0
+        self._ending: int | None = None
+        """The signal that ends the job."""
+        self._typed_at = -math.inf
+        self._grace = Grace(settings.grace, lambda: self._code or 1)
+
+    def run(self) -> int:
+        """The exit code."""
+        subreaper.adopt_orphans()
+        try:
+            with self._show_progress("restoring", lambda: self._preparation.progress):
+                attempt, trials = self._unless_interrupted(self._prepare)
+        except _InterruptedError:
+            log.info("stopped before the command started")
+            return 128 + (self._ending or 0)
+        try:
+            self._run_attempts(attempt, trials)
+        except _InterruptedError:
+            self._code = self._code or 128 + (self._ending or 0)
+        except SyncdError as error:
+            log.error("%s", error)
+            self._code = self._code or error.exit_code
+        with self._show_progress("uploading", self._daemon.upload_progress):
+            is_safe = self._meanwhile(lambda: self._drain(trials), lambda: False)
+        return self._code or (0 if is_safe else 1)
+
+    def _prepare(self) -> tuple[Attempt, CommandTrials]:
+        lock = take_lock(self._components.state_dir)  # no other syncd may be at work in the root
+        try:
+            attempt = self._preparation.first()
+        finally:
+            lock.release()
+        if self._settings.trainer_tracks and not self._settings.node_rank:
+            self._environment |= run_variables(self._settings, self._preparation.experiment)
+        self._daemon.start()
+        return attempt, CommandTrials(self._components, self._preparation.since_ns)
+
+    def _run_attempts(self, attempt: Attempt, trials: CommandTrials) -> None:
+        pause, restarts = 1.0, self._settings.max_restarts
+        while True:
+            started = time.monotonic()
+            self._run_attempt(attempt, trials)
+            if not self._code or self._was_interrupted() or not restarts:
+                return
+            pause = 1.0 if time.monotonic() - started > _HEALTHY_SECONDS else pause
+            log.warning("the command failed with %d; starting it again in %g s", self._code, pause)
+            attempt = self._unless_interrupted(partial(self._prepare_again, attempt, pause))
+            pause, restarts = min(2 * pause, _LONGEST_PAUSE_SECONDS), restarts - 1
+
+    def _prepare_again(self, failed: Attempt, pause: float) -> Attempt:
+        assert self._command
+        self._daemon.request_pass()
+        self._command.signal_orphans(signal.SIGTERM)  # they would hold the GPUs, and write on
+        time.sleep(pause)
+        self._command.signal_orphans(signal.SIGKILL)
+        if self._settings.nodes > 1:
+            self._store_own_parts()
+        attempt = self._preparation.after(failed)
+        self._daemon.annotate("", self._preparation.notes(attempt.number))
+        return attempt
+
+    def _store_own_parts(self) -> None:
+        """A part waits for rank 0 to announce its checkpoint, and is moved aside if left."""
+        deadline = time.monotonic() + _SECONDS_FOR_THE_OTHER_RANKS
+        while self._daemon.flush().waiting and time.monotonic() < deadline:
+            time.sleep(_IDLE_SECONDS)
+
+    def _run_attempt(self, attempt: Attempt, trials: CommandTrials) -> None:
+        check = self._unless_interrupted(lambda: self._begin(attempt, trials))
+        point = attempt.resume_from
+        resume_from = str(self._settings.root / point.path) if point else ""
+        log.info("attempt %d, from %s", attempt.number, point.path if point else "no checkpoint")
+        variables = {"SYNCD_ATTEMPT": str(attempt.number), "SYNCD_RESUME_FROM": resume_from}
+        self._command = command = Command(self._arguments, self._environment | variables)
+        with check.watching() if check else contextlib.nullcontext():
+            self._wait_for(command)
+
+    def _begin(self, attempt: Attempt, trials: CommandTrials) -> ResumeCheck | None:
+        for trial in trials.now():
+            self._daemon.begin_attempt(trial)
+        check = attempt.resume_from and ResumeCheck(self._components, attempt.resume_from)
+        # Or the command's first rows would count as the last of the attempt before.
+        self._daemon.wait_for_attempts(_SECONDS_TO_RECORD_AN_ATTEMPT)
+        return check
+
+    def _wait_for(self, command: Command) -> None:
+        while (code := command.poll()) is None or (
+            self._ending and command.signal_orphans(self._ending)
+        ):
+            if self._grace.is_time_for_the_last_pass:
+                log.warning("killing the command, since it has not ended and the grace nearly has")
+                code = command.kill()
+                break
+            self._listen(_POLL_SECONDS if self._ending else _IDLE_SECONDS)
+            command.reap_orphans(self._daemon.pid)
+        self._code = code
+        self._listen(0)  # a signal to the whole job may have reached the command first
+        is_recent = time.monotonic() - self._typed_at < self._grace.seconds
+        if not self._ending and (is_recent or (code and self._typed_at > -math.inf)):
+            self._end(signal.SIGINT)
+
+    def _drain(self, trials: CommandTrials) -> bool:
+        is_paused = self._was_interrupted() or self._code in _CODES_OF_AN_INTERRUPTION
+        state: State = "paused" if is_paused else "failed" if self._code else "finished"
+        for trial in trials.now():
+            self._daemon.announce(trial, state)
+        status = self._daemon.stop(crashed=state != "finished")
+        if not self._ending and (left := subreaper.children_in_our_session()):
+            processes = ", ".join(map(str, sorted(left)))
+            log.warning(
+                "the command left pid %s running, whose files are synced no more", processes
+            )
+        sum_up(status)
+        return status.is_safe
+
+    def _was_interrupted(self) -> bool:
+        return self._ending is not None
+
+    def _unless_interrupted(self, work: Callable[[], T]) -> T:
+        return self._meanwhile(work, self._was_interrupted)
+
+    def _meanwhile(self, work: Callable[[], T], give_up: Callable[[], bool]) -> T:
+        outcome: Future[T] = Future()
+
+        def do_it() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:  # noqa: BLE001 - it is raised on the main thread
+                outcome.set_exception(error)
+
+        threading.Thread(target=do_it, name="syncd-job", daemon=True).start()
+        while not outcome.done():
+            self._listen(_POLL_SECONDS)
+            if give_up():
+                raise _InterruptedError
+        return outcome.result()
+
+    def _listen(self, timeout: float) -> None:
+        if received := self._signals.next(timeout):
+            self._on_signal(received)
+
+    def _on_signal(self, received: Signal) -> None:
+        is_running = self._command is not None and self._command.poll() is None
+        if self._command:
+            self._command.pass_on(received)
+        if received.number in WARNING:
+            self._daemon.request_pass()
+        elif received.number not in ENDING:
+            return
+        elif received.is_from_terminal and is_running:
+            # The command may go on, as a debugger does, so the grace waits for its end.
+            self._typed_at = time.monotonic()
+        elif not self._ending:
+            self._end(received.number)
+        elif received.number == signal.SIGINT and not is_running:
+            self._grace.begin(0)
+            self._daemon.hurry(0)
+
+    def _end(self, number: int) -> None:
+        self._ending = number
+        self._grace.begin()
+        self._daemon.hurry(self._grace.left)
+        log.info("%s: finishing within %g s", signal.Signals(number).name, self._grace.seconds)
+
+
+def _parts_for(settings: Settings) -> Components:
+    """For the supervisor's own looks at the root, which this creates."""
+    try:
+        settings.root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        remedy = "give a directory that this user can write"
+        raise UsageError(f"cannot create {settings.root}: {error.strerror}", remedy) from None
+    # Capture raises this limit, and the command must inherit the one that the user set.
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        return Components(dataclasses.replace(settings, poll=True))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limit)

@@ -1,0 +1,233 @@
+"""Makes the root what an attempt should start from: the newest whole version of everything."""
+
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from syncd.browsing.selection import selector
+from syncd.capture.exclusions import ASIDE
+from syncd.capture.root import ancestors
+from syncd.capture.view import Role
+from syncd.config.units import count, format_size
+from syncd.daemon.components import Components
+from syncd.errors import SyncdError, UsageError
+from syncd.run.inspection import Inspection
+from syncd.run.resumption import ResumePoint, newest_checkpoint
+from syncd.snapshotter import writer_name
+from syncd.snapshotter.ranks import with_rank
+from syncd.snapshotter.ranks.staging import Staging
+from syncd.snapshotter.stored import Stored
+from syncd.store import Change, Store, Writer, restore
+
+log = logging.getLogger(__name__)
+
+_LINES_ON_WHAT_IS_MOVED = 20
+_SECONDS_OF_SILENCE = 5.0
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    resume_from: ResumePoint | None
+
+
+class DisplacedError(SyncdError):
+    def __init__(self) -> None:
+        super().__init__("another node has taken the job over, so it is not started again here")
+
+
+class Preparation:
+    def __init__(self, parts: Components, command: str) -> None:
+        self.progress = (0, 0)
+        self.experiment = parts.settings.experiment
+        self.since_ns = time.time_ns()
+        """When this command line was first run on the job."""
+        self._components = parts
+        self._root = parts.settings.root
+        self._prefix = parts.settings.trial or ""
+        self._command = command
+        self._rank, self._nodes = parts.settings.node_rank, parts.settings.nodes
+        self._writer_name = writer_name(self._root, self._rank)
+        self._undecided: set[str] = set()
+        self._to_complete: set[str] = set()
+
+    def notes(self, attempt: int) -> dict[str, str]:
+        # The ranks' command lines differ, if only in the rank.
+        of_the_job = {} if self._rank else {"command": self._command, "since": str(self.since_ns)}
+        return {_attempt_note(self._rank): str(attempt), **of_the_job}
+
+    def first(self) -> Attempt:
+        """Restore, and take over. A store that cannot be asked is an error."""
+        if not (store := self._components.store):
+            self._tidy(None)
+            return Attempt(1, self._resume_point())
+        writer = self._join(store)
+        self.experiment = writer.experiment.name
+        stored = Stored(writer.head, self._prefix)
+        self._tidy(stored)
+        self._restore(store, stored)
+        self._compare_commands(store, stored)
+        number = self._next_attempt(stored)
+        latest = self._take_over(writer, stored, number)
+        if latest.snapshot.id > stored.snapshot.id + 1:  # the old owner may have gone on till now
+            self._tidy(latest)
+            self._restore(store, latest)
+        return Attempt(number, self._resume_point())
+
+    def after(self, failed: Attempt) -> Attempt:
+        """Mend what a failed attempt left. The root has the job, so the store may be away."""
+        store, stored, moved = self._components.store, None, None
+        if store and self._nodes > 1:  # but ranks can agree only through the store
+            self._require_ownership(Stored(store.snapshot(), self._prefix))
+            return self.first()
+        try:
+            if store:
+                stored = Stored(store.snapshot(), self._prefix)
+                self._require_ownership(stored)
+            moved = self._tidy(stored)
+            if store and stored and moved:
+                self._restore(store, stored, only=moved)
+        except DisplacedError:
+            raise
+        except SyncdError as error:
+            log.warning("going on with what is in the root: %s", error)
+            if moved is None:
+                self._tidy(None)
+        return Attempt(failed.number + 1, self._resume_point())
+
+    def _join(self, store: Store) -> Writer:
+        """The store's retries take a minute, which must not look like a hang."""
+        notice = threading.Timer(_SECONDS_OF_SILENCE, log.info, ("waiting for %s", store.url))
+        notice.start()
+        try:
+            return store.writer(self._writer_name, experiment=self.experiment)
+        finally:
+            notice.cancel()
+
+    def _compare_commands(self, store: Store, stored: Stored) -> None:
+        command, since = (stored.trial("").notes.get(key, "") for key in ("command", "since"))
+        if command == self._command and since.isdecimal():
+            self.since_ns = int(since)
+        elif command and stored.children("") and not self._rank:
+            log.warning(
+                "RESUMING WHAT ANOTHER COMMAND LINE WROTE to %s; if this is a new training, "
+                "stop it and give it a --to or --trial of its own",
+                store.url,
+            )
+
+    def _next_attempt(self, stored: Stored) -> int:
+        """Ranks start in any order. The first begins a new attempt, and the others join it."""
+        notes = stored.trial("").notes
+        counts = [notes.get(_attempt_note(rank), "") for rank in range(self._nodes)]
+        numbers = [int(text) if text.isdecimal() else 0 for text in counts]
+        if not any(numbers):  # whatever is there was stored by a sidecar
+            return 2 if stored.children("") else 1
+        return max(numbers[self._rank] + 1, *numbers)
+
+    def _require_ownership(self, stored: Stored) -> None:
+        owner = stored.trial("").owners.get(self._rank)
+        if owner and self._writer_name in owner.former:
+            raise DisplacedError
+
+    def _take_over(self, writer: Writer, stored: Stored, attempt: int) -> Stored:
+        trials = stored.snapshot.trials(self._prefix).keys() - {self._prefix}
+        changes = [
+            Change(self._prefix, notes=self.notes(attempt), take_over=True, restored=True),
+            *(Change(trial, take_over=True, restored=True) for trial in sorted(trials)),
+        ]
+        commit = writer.commit([replace(change, rank=self._rank) for change in changes])
+        # Or the last attempt's parts could yet make a checkpoint, which only later ranks would see.
+        unfinished = Staging.all(Stored(commit.snapshot, self._prefix))
+        discards = [replace(staging.discard(self._rank), expects={}) for staging in unfinished]
+        return Stored(writer.commit(discards).snapshot, self._prefix)
+
+    def _tidy(self, stored: Stored | None) -> set[str]:
+        inspection = Inspection(self._components, stored)
+        self._undecided, self._to_complete = inspection.undecided, inspection.parts_of_stored
+        if stored and inspection.unknown_to_others and self._is_new_to(stored):
+            raise UsageError(
+                f"the root has {max(inspection.unknown_to_others)}, which the store lacks, "
+                "so the ranks cannot agree to resume from it",
+                "store it first, with `syncd watch --once` and the same options on each node, "
+                "or remove it",
+            )
+        if inspection.misleading:
+            _move_aside(self._root, inspection.misleading)
+        return set(inspection.misleading)
+
+    def _is_new_to(self, stored: Stored) -> bool:
+        """This rank has never run on the store, and would start from nothing."""
+        records = [stored.trial(""), *stored.snapshot.trials(self._prefix).values()]
+        has_run = _attempt_note(self._rank) in records[0].notes
+        return not has_run and not any(record.checkpoints for record in records)
+
+    def _restore(self, store: Store, stored: Stored, only: Collection[str] = ("",)) -> None:
+        """Fetch what the root lacks. Nothing is overwritten, and only a rank's part is added to."""
+        if not stored.children(""):
+            return
+        settings, snapshot, top = self._components.settings, stored.snapshot, self._prefix
+        is_wanted = selector(snapshot, top, top, (), latest_checkpoint=settings.latest_checkpoint)
+        kept = self._checkpoints() - self._to_complete
+
+        def select(name: str) -> bool:
+            path = stored.local(name)
+            around = (path, *ancestors(path))
+            return (
+                is_wanted(name)
+                and any(place in only for place in around)
+                and kept.isdisjoint(around)
+                and not os.path.lexists(self._root / path)
+            )
+
+        def on_progress(done: int, total: int) -> None:
+            self.progress = done, total
+
+        result = restore(
+            store,
+            self._root,
+            snapshot=snapshot.id,
+            path=top,
+            strip=True,
+            select=select,
+            progress=on_progress,
+        )
+        if result.files:
+            written = f"{count(result.files, 'file')}, {format_size(result.size)}"
+            log.info("restored snapshot %d: %s", snapshot.id, written)
+
+    def _checkpoints(self) -> set[str]:
+        self._components.scanner.scan(full=True)
+        items = (item for view in self._components.scanner.views.values() for item in view.items())
+        return {item.path for item in items if item.role is Role.CHECKPOINT and item.size}
+
+    def _resume_point(self) -> ResumePoint | None:
+        self._components.scanner.scan(full=True)
+        return newest_checkpoint(self._components, without=self._undecided)
+
+
+def _attempt_note(rank: int) -> str:
+    return with_rank("attempt", rank)
+
+
+def _move_aside(root: Path, reasons: Mapping[str, str]) -> None:
+    try:
+        (root / ASIDE).mkdir(exist_ok=True)
+        place = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=root / ASIDE))
+        for number, path in enumerate(sorted(reasons)):
+            if os.path.lexists(root / path):  # else it went with its directory
+                (place / path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(root / path, place / path)
+            if number < _LINES_ON_WHAT_IS_MOVED:
+                log.warning("moving aside %s, which %s", path, reasons[path])
+    except OSError as error:
+        raise SyncdError(
+            f"cannot move {error.filename} aside: {error.strerror}",
+            "run syncd as the user who owns the root",
+        ) from None
+    log.warning("moved %s to %s, which is not uploaded", count(len(reasons), "path"), place)

@@ -1,0 +1,97 @@
+"""Remembers which stored version of each item this writer has seen, and as which local file."""
+
+import hashlib
+import logging
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from syncd.base.sqlite import discard_database, is_damage, open_database
+from syncd.capture.trial import Stamp
+
+log = logging.getLogger(__name__)
+
+_SCHEMA = """
+    CREATE TABLE seen (
+        path BLOB PRIMARY KEY, trial BLOB NOT NULL, fingerprint TEXT NOT NULL,
+        version TEXT NOT NULL, checkpoint_kind TEXT NOT NULL
+    ) WITHOUT ROWID;
+    CREATE INDEX seen_by_trial ON seen (trial)
+"""
+_COLUMNS = "path, trial, fingerprint, version, checkpoint_kind"
+
+
+class Seen(NamedTuple):
+    trial: str
+
+    fingerprint: str
+    """Of the local stamps; empty while the store holds only a part, as of a log."""
+
+    version: str
+    checkpoint_kind: str = ""
+
+    @property
+    def is_shared(self) -> bool:
+        """We sent one part of this checkpoint, and have not seen the whole."""
+        return not self.version
+
+
+class SyncIndex:
+    """A cache for one thread. What it forgets is read again, and is then never deleted by us."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._database = open_database(path, _SCHEMA, version=1)
+
+    def get(self, path: str) -> Seen | None:
+        return self._select("path = ?", os.fsencode(path)).get(path)
+
+    def of_trial(self, trial: str, not_under: Iterable[str] = ()) -> dict[str, Seen]:
+        """None of the directories `not_under` may hold another."""
+        name, start = os.fsencode(trial), b""
+        found: dict[str, Seen] = {}
+        for inside in sorted(os.fsencode(f"{directory}/") for directory in not_under):
+            found |= self._select("trial = ? AND path >= ? AND path < ?", name, start, inside)
+            start = inside[:-1] + b"0"  # the byte after the slash
+        return found | self._select("trial = ? AND path >= ?", name, start)
+
+    def update(self, seen: Mapping[str, Seen], forgotten: Iterable[str] = ()) -> None:
+        rows = [(os.fsencode(path), os.fsencode(s.trial), *s[1:]) for path, s in seen.items()]
+        gone = [(os.fsencode(path),) for path in forgotten]
+        if not rows and not gone:
+            return
+        with self._surviving(), self._database:
+            self._database.executemany("DELETE FROM seen WHERE path = ?", gone)
+            self._database.executemany("REPLACE INTO seen VALUES (?, ?, ?, ?, ?)", rows)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _select(self, condition: str, *values: bytes) -> dict[str, Seen]:
+        query = f"SELECT {_COLUMNS} FROM seen WHERE {condition}"
+        with self._surviving():
+            rows = self._database.execute(query, values)
+            return {os.fsdecode(path): Seen(os.fsdecode(t), *rest) for path, t, *rest in rows}
+        return {}
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """Snapshots must go on when the state's disk is full or its file is damaged."""
+        try:
+            yield
+        except sqlite3.Error as error:
+            if not is_damage(error):
+                log.warning("cannot use %s (%s), so files will be read again", self._path, error)
+                return
+            log.warning("the state file %s is damaged (%s) and will be rebuilt", self._path, error)
+            self._database.close()
+            discard_database(self._path)
+            self._database = open_database(self._path, _SCHEMA, version=1)
+
+
+def fingerprint(stamps: Mapping[str, Stamp]) -> str:
+    fields = [(path, *stamps[path]) for path in sorted(stamps)]
+    return hashlib.blake2b(repr(fields).encode(), digest_size=12).hexdigest()
