@@ -1,20 +1,58 @@
-"""What a daemon tells about itself: above all, what is not yet safe."""
+"""What a daemon tells about itself. Reports, JSON and tables are views of this one model."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+import logging
+from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from syncd.capture.completeness import EmptyCheckpointError
-from syncd.capture.root import join, parent_of
-from syncd.capture.view import Item, Role, TrialView
-from syncd.config.units import count
-from syncd.daemon.components import Components
-from syncd.metrics import RunStatus
-from syncd.snapshotter import Waiting
-from syncd.snapshotter.index import fingerprint
-from syncd.snapshotter.task import Task
+from syncd.base.words import abridged, count
+
+State = Literal["running", "paused", "finished", "failed"]
+
+log = logging.getLogger(__name__)
+
+
+class Waiting(Struct, frozen=True):
+    """Something in the root that the store lacks."""
+
+    trial: str
+
+    path: str
+    """Under the root."""
+
+    reason: str
+    """Worded to follow the path: "is open for writing"."""
+
+    size: int = 0
+
+    is_alarming: bool = False
+    """It is not merely in flight: something is wrong with it, or it has long been left so."""
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.reason}"
+
+
+class RunStatus(Struct, frozen=True):
+    """One trial at one tracker."""
+
+    tracker: str
+
+    url: str | None = None
+    """None until the run has been found or created."""
+
+    delivered: int = 0
+    pending: int = 0
+    refused: int = 0
+    skipped_lines: int = 0
+    displaced: bool = False
+    error: str | None = None
+
+    first_step: int | None = None
+    last_step: int | None = None
+    """The steps of the current attempt."""
+
+    state: State | None = None
+    """The trial's, if anyone has said."""
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -33,6 +71,9 @@ class Status(Struct, frozen=True, kw_only=True):
     rests_on_settle_time: bool = False
     """Open files cannot be told from closed ones here, so a long stall can pass for an end."""
 
+    warnings: tuple[str, ...] = ()
+    """What is left out of checkpoints and logs, and other things to know. Each has its remedy."""
+
     @property
     def is_safe(self) -> bool:
         return not self.waiting and not self.problems
@@ -45,94 +86,18 @@ class Status(Struct, frozen=True, kw_only=True):
         held = [f"snapshot {self.snapshot}"] if self.snapshot else []
         held += [f"{rows} in {count(len(runs), 'run')}"] if runs else []
         verdict = "all is safe" if self.is_safe else "not all is safe"
-        return f"{verdict}: {', '.join(held)}" if held else verdict
+        verdict = f"{verdict}: {', '.join(held)}" if held else verdict
+        return (
+            f"{verdict}, with {count(len(self.warnings), 'warning')}" if self.warnings else verdict
+        )
 
     def left(self, most: int = 50) -> list[str]:
         """A line for each thing that is not safe, up to `most`."""
         lines = [*self.problems, *(f"not stored: {item}" for item in self.waiting)]
-        return [*lines[:most], f"and {len(lines) - most:,} more"] if len(lines) > most else lines
+        return abridged(lines, most)
 
-
-def status_of(parts: Components) -> Status:
-    """As of the last pass. Safe to call from any thread; it asks neither store nor tracker."""
-    problems, service = parts.metrics.problems(), parts.snapshots
-    if service and (error := service.error):
-        problems.insert(0, str(error))
-    elif service and service.is_behind:
-        problems.insert(0, "the store did not answer in time, so the last pass is not finished")
-    if not parts.scanner.views:
-        problems.append(f"the root {parts.settings.root} is gone")
-    return Status(
-        snapshot=(service.writer.head.id or None) if service and service.writer else None,
-        waiting=tuple(service.snapshotter.waiting()) if service and service.snapshotter else (),
-        runs=parts.metrics.status(),
-        problems=tuple(problems),
-        rests_on_settle_time=parts.capturer.readiness.rests_on_settle_time,
-    )
-
-
-def present_status_of(parts: Components) -> Status:
-    """The same, with all that the scanner has seen change since the last pass."""
-    service, prefix = parts.snapshots, parts.settings.trial or ""
-    unread = parts.metrics.unread()
-    status = status_of(parts)
-    waiting = {item.path: item for item in status.waiting}
-    if service:
-        snapshotter = service.snapshotter
-        reason = "has changed since the last pass" if snapshotter else "is waiting for the store"
-        planned, tasks = snapshotter.last_plan if snapshotter else ({}, {})
-        for trial, item in _unproven(parts.scanner.views, planned, tasks):
-            waiting.setdefault(
-                item.path, Waiting(join(prefix, trial), item.path, reason, item.size)
-            )
-    logs = [
-        Waiting(name, "." if prefix else name or ".", "has logs that are not read to their end")
-        for name in sorted(unread - {item.trial for item in waiting.values()})
-    ]
-    return replace(status, waiting=(*(waiting[path] for path in sorted(waiting)), *logs))
-
-
-def _unproven(
-    views: Mapping[str, TrialView], planned: Mapping[str, TrialView], tasks: Mapping[str, Task]
-) -> Iterator[tuple[str, Item]]:
-    """The items that neither the last pass found stored, nor a commit has stored since."""
-    busy: dict[str, set[str]] = defaultdict(set)
-    for task in tasks.values():
-        if not task.is_committed:
-            busy[task.trial].add(parent_of(task.path))
-    for trial, view in views.items():
-        earlier = planned.get(trial)
-        if view is earlier and trial not in busy:
-            continue
-        # A trial can have many files, of which few directories have news.
-        directories = busy[trial] | {
-            directory
-            for directory, claims in view.claims.items()
-            if claims
-            or not earlier
-            or earlier.listings.get(directory) is not view.listings[directory]
-        }
-        known = {item.path: item.stamps for item in _items_in(earlier, directories)}
-        for item in _items_in(view, directories):
-            is_as_planned = known.get(item.path) == item.stamps
-            if not _is_stored(item, tasks.get(item.path), is_as_planned=is_as_planned):
-                yield trial, item
-
-
-def _items_in(view: TrialView | None, directories: set[str]) -> Iterator[Item]:
-    if view:
-        claims = {
-            directory: view.claims[directory] for directory in directories & view.claims.keys()
-        }
-        items = TrialView(view.directory, view.listings, claims).items()
-        yield from (item for item in items if item.role is not Role.DIRECTORY)
-
-
-def _is_stored(item: Item, task: Task | None, *, is_as_planned: bool) -> bool:
-    if task is None:
-        return is_as_planned
-    if task.is_committed and (outcome := task.outcome):
-        return task.item.stamps == item.stamps or outcome.seen.fingerprint == fingerprint(
-            item.stamps
-        )
-    return is_as_planned and isinstance(task.obstacle, EmptyCheckpointError)
+    def write_to_log(self) -> None:
+        """Log what was left, and the verdict."""
+        for line in (*abridged(self.warnings, 50), *self.left()):
+            log.warning("%s", line)
+        log.info("%s", self.verdict)

@@ -6,23 +6,19 @@ run. Ending its process is the one remedy for all of these, and the core makes t
 
 import contextlib
 import itertools
-import json
 import os
 import queue
 import shutil
-import signal
-import subprocess
 import sys
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from syncd.base import spawn
 from syncd.errors import TrackerError
 from syncd.metrics import RunLostError
-from syncd_wandb.wire import ERRORS, Project, Reply, Request, encode
+from syncd.process import Child
+from syncd_wandb.wire import ERRORS, Project, Reply, Request
 
 HUNG_AFTER = 120.0
 
@@ -44,37 +40,29 @@ class Worker:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._log = directory / "worker.log"
         with self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "syncd_wandb.worker", encode(project)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+            self._child = Child(
+                "syncd_wandb.worker",
+                directory=directory,
+                environment=_environment(directory, server),
                 stderr=log,
-                cwd=directory,
-                env=_environment(directory, server),
-                start_new_session=True,  # a Ctrl-C is for the daemon, which then drains
             )
+        self._child.send(project)
         self.alive = True
         self._numbers = itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[Reply | None]] = {}
-        self._writing = threading.Lock()
-        threading.Thread(target=self._listen, name="syncd-wandb", daemon=True).start()
+        spawn("wandb", self._listen)
 
     def call(
         self, run: str | None, method: str, *arguments: object, timeout: float | None = None
     ) -> Any:
-        number, timeout = next(self._numbers), timeout or HUNG_AFTER
+        number, reply = next(self._numbers), None
         inbox = self._waiting[number] = queue.SimpleQueue()
-        # A timer and not a time-out, because writing to a stopped process blocks as well.
-        watchdog = threading.Timer(timeout, self.kill)
-        watchdog.daemon = True
-        watchdog.start()
-        try:
-            self._write(Request(number, method, run, list(arguments)))
-            reply = inbox.get() if self.alive else None
-        finally:
-            watchdog.cancel()
-            del self._waiting[number]
+        self._child.send(Request(number, method, run, list(arguments)))
+        with contextlib.suppress(queue.Empty):
+            reply = inbox.get(timeout=timeout or HUNG_AFTER) if self.alive else None
+        del self._waiting[number]
         if reply is None:
+            self.kill()
             raise RunLostError(f"the W&B worker ended or hung{self._last_words()}")
         if reply.error:
             kind, problem, remedy = reply.error
@@ -83,29 +71,15 @@ class Worker:
 
     def kill(self) -> None:
         self.alive = False
-        self._process.send_signal(signal.SIGKILL)  # wandb-core follows its parent at once
-        self._process.wait()
-
-    def _write(self, request: Request) -> None:
-        assert self._process.stdin
-        # A dead worker is for the listener to notice.
-        with self._writing, contextlib.suppress(OSError, ValueError):
-            self._process.stdin.write(encode(request))
-            self._process.stdin.flush()
+        self._child.close()
 
     def _listen(self) -> None:
-        assert self._process.stdin
-        assert self._process.stdout
-        with self._process.stdout as replies, contextlib.suppress(ValueError):  # a torn last line
-            for line in replies:
-                reply = msgspec.convert(json.loads(line), Reply)
-                if inbox := self._waiting.get(reply.number):
-                    inbox.put(reply)
+        for reply in self._child.messages(Reply):
+            if inbox := self._waiting.get(reply.number):
+                inbox.put(reply)
         self.kill()
         for inbox in list(self._waiting.values()):
             inbox.put(None)
-        with self._writing, contextlib.suppress(OSError):
-            self._process.stdin.close()
 
     def _last_words(self) -> str:
         try:

@@ -1,6 +1,5 @@
-"""The messages between the daemon and its W&B worker: one line of JSON each."""
+"""The messages between the daemon and its W&B worker."""
 
-import json
 from typing import Any
 
 import msgspec
@@ -41,8 +40,3 @@ class Reply(msgspec.Struct, frozen=True):
 
     error: tuple[str, str, str] | None = None
     """Its kind, problem and remedy."""
-
-
-def encode(message: object) -> bytes:
-    # The standard library's JSON keeps NaN, which is a value like any other in a row.
-    return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"

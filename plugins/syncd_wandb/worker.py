@@ -2,21 +2,20 @@
 
 import contextlib
 import inspect
-import json
 import os
-import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, NoReturn
+from typing import NoReturn
 
 import msgspec
 
+from syncd.base import spawn
+from syncd.process import Parent
 from syncd_wandb.server import Server, is_core_dead, translate
 from syncd_wandb.session import Session
-from syncd_wandb.wire import Project, Reply, Request, encode
+from syncd_wandb.wire import Project, Reply, Request
 
 _MOST_OPEN_RUNS = 128
 _IDLE_SECONDS = 600.0
@@ -58,19 +57,17 @@ class Runs:
 
 
 def main() -> NoReturn:
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever the SDK prints goes to the log
+    parent = Parent()  # whatever the SDK prints now goes to the log
     _keep_api_files_here()
-    runs = Runs(msgspec.json.decode(sys.argv[1], type=Project))
-    threading.Thread(target=_follow_parent, args=[os.getppid()], daemon=True).start()
-    threading.Thread(target=_keep_house, args=[runs], daemon=True).start()
-    pool, replying = ThreadPoolExecutor(8), threading.Lock()
-    for line in sys.stdin.buffer:
-        pool.submit(_answer, runs, msgspec.convert(json.loads(line), Request), replies, replying)
-    _end("the daemon has ended")
+    spawn("parent", _follow, parent)
+    runs, pool = Runs(next(parent.messages(Project))), ThreadPoolExecutor(8)
+    spawn("housekeeping", _keep_house, runs)
+    for request in parent.messages(Request):
+        pool.submit(_answer, runs, request, parent)
+    _follow(parent)
 
 
-def _answer(runs: Runs, request: Request, replies: BinaryIO, replying: threading.Lock) -> None:
+def _answer(runs: Runs, request: Request, parent: Parent) -> None:
     try:
         session = runs.sessions[request.run] if request.run else None
         method = getattr(session or runs, request.method)
@@ -80,17 +77,14 @@ def _answer(runs: Runs, request: Request, replies: BinaryIO, replying: threading
             for argument, parameter in zip(request.arguments, parameters, strict=True)
         ]
         with session.lock if session else contextlib.nullcontext():
-            reply = encode(Reply(request.number, method(*arguments)))
+            parent.send(Reply(request.number, method(*arguments)))
     except Exception as cause:  # noqa: BLE001 - the daemon decides what to do about it
         error = translate(cause)
-        reply = encode(
-            Reply(request.number, error=(type(error).__name__, error.problem, error.remedy))
-        )
         if is_core_dead(cause):
             _end(f"wandb-core has ended: {cause!r}")
-    with replying:
-        replies.write(reply)
-        replies.flush()
+        parent.send(
+            Reply(request.number, error=(type(error).__name__, error.problem, error.remedy))
+        )
 
 
 def _keep_api_files_here() -> None:
@@ -98,10 +92,8 @@ def _keep_api_files_here() -> None:
     tempfile.tempdir = os.getcwd()
 
 
-def _follow_parent(parent: int) -> NoReturn:
-    # The pipe does not close while a process that the daemon's host forked has a copy of it.
-    while os.getppid() == parent:
-        time.sleep(0.5)
+def _follow(parent: Parent) -> NoReturn:
+    parent.is_gone.wait()
     _end("the daemon has ended")
 
 

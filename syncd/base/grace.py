@@ -2,17 +2,17 @@
 
 import contextlib
 import logging
-import math
 import os
+import queue
 import sys
-import threading
-import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from syncd.base.threads import spawn
+from syncd.base.timing import Deadline
+
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.05
 _SECONDS_TO_EXIT = 0.6
 _SHORTEST_SECONDS = 1.0
 _LAST_PASS_SECONDS = 5.0
@@ -23,39 +23,37 @@ class Grace:
 
     def __init__(self, seconds: float, exit_code: Callable[[], int] = lambda: 1) -> None:
         self.seconds = seconds
-        self._margin = min(_SECONDS_TO_EXIT, seconds / 6)
         self._exit_code = exit_code
-        self._end = self._enforced_end = math.inf
-        threading.Thread(target=self._enforce, name="syncd-grace", daemon=True).start()
+        self._end, self._enforced_end = Deadline(), Deadline()
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, signal-safe
+        spawn("grace", self._enforce)
 
     @property
     def has_begun(self) -> bool:
-        return self._end < math.inf
+        return self._end.is_set
 
     @property
     def left(self) -> float:
         """For work. A moment more is kept back to say what was left, and to exit."""
-        return max(0.0, self._end - self._margin - time.monotonic())
+        return Deadline(within=[self._end], margin=_SECONDS_TO_EXIT).left
 
     @property
     def is_time_for_the_last_pass(self) -> bool:
-        return self._end - time.monotonic() <= min(_LAST_PASS_SECONDS, self.seconds / 2.5)
+        return self._end.left <= min(_LAST_PASS_SECONDS, self.seconds / 2.5)
 
     def begin(self, seconds: float | None = None) -> None:
         """It can only get shorter. Safe in a signal handler."""
-        now = time.monotonic()
-        self._end = min(self._end, now + (self.seconds if seconds is None else seconds))
-        enforced = max(self._end - self._margin / 4, now + _SHORTEST_SECONDS)
-        self._enforced_end = min(self._enforced_end, enforced)
+        self._end.shorten(self.seconds if seconds is None else seconds)
+        self._enforced_end.shorten(max(self._end.left - _SECONDS_TO_EXIT / 4, _SHORTEST_SECONDS))
+        self._news.put(None)
 
     def _enforce(self) -> None:
-        while time.monotonic() < self._enforced_end:
-            time.sleep(_POLL_SECONDS if self.has_begun else 5 * _POLL_SECONDS)
+        while not (end := self._enforced_end).is_over():
+            with contextlib.suppress(queue.Empty):
+                self._news.get(timeout=min(end.left, 3600))
         # On a thread, since the log may be what is stuck.
-        last_words = ("not all is safe: the grace ended before the last pass did",)
-        speaker = threading.Thread(target=log.warning, args=last_words, daemon=True)
-        speaker.start()
-        speaker.join(_POLL_SECONDS)
+        last_words = "not all is safe: the grace ended before the last pass did"
+        spawn("last-words", log.warning, last_words).join(0.05)
         os._exit(self._exit_code())
 
 

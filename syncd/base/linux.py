@@ -17,7 +17,7 @@ from pathlib import Path
 O_NOATIME: int = getattr(os, "O_NOATIME", 0)
 """Without it, the first read of each file is a write to the disk."""
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _NICER = 10  # a tenth of a busy core. At 19 an upload could starve, and the GIL with it.
 _IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "riscv64": 30, "ppc64le": 273}
 _LAST_OF_BEST_EFFORT = 2 << 13 | 7
@@ -73,6 +73,11 @@ def files_open_for_writing(under: Path) -> set[tuple[int, int]]:
     return found
 
 
+def nearest_existing(path: Path) -> Path:
+    """The absolute path itself, or the first above it that exists."""
+    return next(found for found in (path, *path.parents) if os.path.exists(found))
+
+
 def network_filesystem(path: Path) -> str | None:
     """The type of the filesystem under `path`, if other hosts can write to it."""
     try:
@@ -85,10 +90,10 @@ def network_filesystem(path: Path) -> str | None:
     return kind if kind.partition(".")[0] in _NETWORK_FILESYSTEMS else None
 
 
-def die_with_parent(signal_number: int = signal.SIGKILL) -> None:
-    """Have this process signalled when the *thread* that started it ends."""
+def adopt_orphans() -> None:
+    """Have the descendants whose parents end become our children."""
     if sys.platform == "linux":
-        _libc_with_gil.prctl(_PR_SET_PDEATHSIG, int(signal_number), 0, 0, 0)
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def lower_priority() -> None:

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from syncd.base.threads import spawn
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -29,14 +31,8 @@ def run_all(work: Callable[[Item], Result], items: Sequence[Item], threads: int)
                 errors[:] = errors or [error]  # the frames of the others would keep their chunks
                 waiting.clear()
 
-    workers = [
-        threading.Thread(target=serve, name="syncd-store", daemon=True)
-        for _ in range(min(threads, len(items)))
-    ]
     try:
-        for worker in workers:
-            worker.start()
-        for worker in workers:
+        for worker in [spawn("store", serve) for _ in range(min(threads, len(items)))]:
             worker.join()
     finally:
         waiting.clear()  # after Ctrl-C, start nothing more

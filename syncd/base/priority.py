@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from syncd.base import linux
+from syncd.base.threads import in_thread
 
 Result = TypeVar("Result")
 
@@ -28,22 +29,12 @@ class Background:
         """Wait for `work`, which handles `size` bytes."""
         if self.is_urgent or size < WORTH_A_THREAD or is_in_background():
             return work()
-        results: list[Result] = []
-        errors: list[BaseException] = []
 
-        def serve() -> None:
-            try:
-                enter_background()
-                results.append(work())
-            except BaseException as error:  # noqa: BLE001 - raised in the caller's thread
-                errors.append(error)
+        def serve() -> Result:
+            enter_background()
+            return work()
 
-        thread = threading.Thread(target=serve, name="syncd-background", daemon=True)
-        thread.start()
-        thread.join()
-        if errors:
-            raise errors.pop()
-        return results.pop()
+        return in_thread("background", serve).result()
 
 
 def enter_background() -> None:

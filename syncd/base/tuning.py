@@ -2,9 +2,13 @@
 
 import atexit
 import gc
+import resource
 import sys
+from contextlib import suppress
 
 from syncd.base import linux
+
+_MOST_DESCRIPTORS = 65_536
 
 
 def tune_process() -> None:
@@ -14,3 +18,12 @@ def tune_process() -> None:
     atexit.register(gc.freeze)
     # A thread that reads small files asks for the GIL after each of its many system calls.
     sys.setswitchinterval(0.001)
+
+
+def raise_descriptor_limit() -> None:
+    """For a daemon, which opens all files of a checkpoint. A command must not inherit it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -8,14 +8,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from syncd.base import paths
+from syncd.base.words import listed
 from syncd.browsing.logs import Logs, Series
 from syncd.browsing.matching import agreed, points_at
 from syncd.browsing.position import Position, position_by_name, position_of, rllib_iteration
-from syncd.capture.recognition import series_of
+from syncd.capture.checkpoints.names import pattern_of
 from syncd.errors import UsageError
 from syncd.metrics.readers import Catalog, names
 from syncd.metrics.readers.huggingface import STATE_FILE
-from syncd.store import Checkpoint, DamageError, NoSnapshotError, Snapshot, Store, paths
+from syncd.store import Checkpoint, DamageError, NoSnapshotError, Snapshot, Store
 from syncd.store.filesystem import url_of
 
 log = logging.getLogger(__name__)
@@ -58,6 +60,10 @@ class _Version:
     checkpoint: Checkpoint
     first: int
     last: int
+
+    @property
+    def series(self) -> str:
+        return paths.join(paths.parent_of(self.path), pattern_of(paths.name_of(self.path)))
 
 
 def is_lower_better(metric: str) -> bool:
@@ -122,7 +128,7 @@ class _Scorer:
         self._siblings: dict[str, set[Position]] = defaultdict(set)
         for version in versions:
             position = position_by_name(names.file_name(version.path), version.checkpoint.step)
-            self._siblings[series_of(version.path)].add(position)
+            self._siblings[version.series].add(position)
 
     def score(self, item: Listed, version: _Version) -> Listed:
         try:
@@ -142,8 +148,7 @@ class _Scorer:
             return
         close = difflib.get_close_matches(metric, keys, n=3, cutoff=0.7)
         close += [key for key in keys if metric.lower() in key.lower() and key not in close]
-        more = f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else ""
-        remedy = f"they have {', '.join(keys[:_KEYS_SHOWN])}{more}"
+        remedy = f"they have {listed(keys, _KEYS_SHOWN)}"
         if close or not keys:
             remedy = (
                 f"did you mean {' or '.join(close[:3])}?" if close else "name them with --metrics"
@@ -163,7 +168,7 @@ class _Scorer:
         if version.checkpoint.kind == "ray":
             return self._find_for_ray(version, logs)
         position = position_of(then, version.path, step)
-        siblings = self._siblings[series_of(version.path)]
+        siblings = self._siblings[version.series]
         point = agreed([p for series in logs for p in points_at(position, siblings, series)])
         return position.step, point.value if point else None
 
@@ -172,7 +177,7 @@ class _Scorer:
     ) -> tuple[int | None, float | None]:
         """The number in its name counts saves, and not steps."""
         holder, name = self._snapshot(version.last), names.file_name(version.path)
-        logs.append(self._logs.of_ray_train(holder, paths.parent(version.path)))
+        logs.append(self._logs.of_ray_train(holder, paths.parent_of(version.path)))
         points = [point for series in logs for point in series.points]
         step = rllib_iteration(holder, version.path)
         named = [point for point in points if point.checkpoint == name]
@@ -187,4 +192,4 @@ class _Scorer:
         )
         folder = next(attempts, "")
         logs = self._logs.of_trial(version.trial, then, self._head)
-        return [series for path, series in logs.items() if paths.is_within(path, folder)]
+        return [series for path, series in logs.items() if paths.is_under(path, folder)]

@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
+from syncd.base import paths
 from syncd.errors import StoreError, SyncdError
 from syncd.metrics.readers import Catalog, Reader, ReadRequest, Record, Source, names
 from syncd.metrics.readers.lines import Place
 from syncd.metrics.readers.ray import RayReader
 from syncd.metrics.readers.values import find_step_key, flatten, make_record
-from syncd.store import Content, File, Snapshot, paths
+from syncd.store import Content, File, Snapshot
 
 log = logging.getLogger(__name__)
 

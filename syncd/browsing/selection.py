@@ -1,17 +1,24 @@
 """Turns what a person asks for into a snapshot, and into the paths to take from it."""
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 
 from pathspec import GitIgnoreSpec
 
-from syncd.capture.recognition import series_of
+from syncd.base import paths
+from syncd.capture.recognition import Kinds
 from syncd.config.units import parse_duration
 from syncd.errors import UsageError
-from syncd.store import Directory, Link, NoSnapshotError, Snapshot, Store, paths
+from syncd.snapshotter.lineage import Lineage
+from syncd.snapshotter.stored import Stored
+from syncd.store import Directory, Link, NoSnapshotError, Snapshot, Store
 from syncd.store.links import resolve
+
+_STATES = (".json", ".yaml", ".yml", ".txt")
+_STATE_BYTES, _PICKLE_BYTES = 64 << 20, 1 << 20
 
 
 def snapshot_number(store: Store, number: int | None, at: str | None) -> int | None:
@@ -58,7 +65,7 @@ def selector(
             return True
         slash = "/" if exclude and isinstance(snapshot.lookup(inner), Directory) else ""
         return (
-            paths.is_within(inner, path)
+            paths.is_under(inner, path)
             and superseded.isdisjoint((inner, *paths.ancestors(inner)))
             and not patterns.match_file(inner[len(top) :].lstrip("/") + slash)
         )
@@ -67,17 +74,37 @@ def selector(
 
 
 def _superseded(snapshot: Snapshot, top: str) -> set[str]:
-    """The checkpoints that are not the last of their series, and that no link leads to."""
-    places = {
-        path: (checkpoint.step or 0, entry.mtime_ns)
-        for trial in snapshot.trials().values()
-        for path, checkpoint in trial.checkpoints.items()
-        if paths.is_within(path, top) and (entry := snapshot.lookup(path))
-    }
-    needed = {*{series_of(path): path for path in sorted(places, key=places.__getitem__)}.values()}
+    """The checkpoints that are not the last of their series, and that nothing else names."""
+    lineage = Lineage(Kinds(), Stored(snapshot, ""))
+    recorded = (path for trial in snapshot.trials().values() for path in trial.checkpoints)
+    directories = {paths.parent_of(path) for path in recorded if paths.is_under(path, top)}
+    needed, older = set(), []
+    for head in lineage.heads("", directories, lambda _: True):
+        earlier = [
+            path for path in lineage.earlier(head.path) if not any(lineage.pointers_to(path))
+        ]
+        needed |= _mentioned(snapshot, head.files, earlier)
+        older += earlier
     for path, entry in snapshot.walk(top):
         if isinstance(entry, Link):
             with contextlib.suppress(OSError):
                 real, _ = resolve(snapshot, path)
                 needed.update((real, *paths.ancestors(real)))
-    return places.keys() - needed
+    saves = ({path, *lineage.stored_entries(path)} for path in older)
+    return {path for save in saves if needed.isdisjoint(save) for path in save}
+
+
+def _mentioned(snapshot: Snapshot, files: Sequence[str], checkpoints: Sequence[str]) -> set[str]:
+    """Those that a trainer's state names, as it does the best so far. Nothing is unpickled."""
+    found: set[str] = set()
+    for path in files if checkpoints else ():
+        # A single file has its state in a pickle at its start.
+        if len(files) == 1 or path.endswith(_STATES):
+            with snapshot.open(path) as file:
+                state = file.read(_PICKLE_BYTES if len(files) == 1 else _STATE_BYTES)
+            for other in checkpoints:
+                name = os.fsencode(paths.name_of(other))
+                name = b"/" + name if name.isdigit() else name
+                if name in state and re.search(re.escape(name) + rb"(?![0-9])", state):
+                    found.add(other)
+    return found

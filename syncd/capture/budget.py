@@ -15,7 +15,6 @@ from syncd.capture.open_file import OpenFile
 log = logging.getLogger(__name__)
 
 _COPY_BYTES = 1 << 19
-_MOST_DESCRIPTORS = 65_536
 _FREE_FLOOR_BYTES = 2 << 30
 _FREE_FLOOR_SHARE = 0.1
 
@@ -29,10 +28,10 @@ class FileBudget:
         self._limit = limit
         self._lock = threading.Lock()
         self._files: dict[OpenFile, None] = {}  # oldest first
-        self._descriptors = _raise_descriptor_limit() // 2
 
     def can_pin(self, count: int) -> bool:
-        return len(self._files) + count <= self._descriptors
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return limit < 0 or len(self._files) + count <= limit // 2
 
     def hold(self, file: OpenFile) -> None:
         with self._lock:
@@ -44,11 +43,15 @@ class FileBudget:
             with self._lock:
                 self._files.pop(file, None)
 
+    def room_for(self, size: int) -> Path | None:
+        """The spool's directory, if a copy of this size may be made there."""
+        self._spool.mkdir(parents=True, exist_ok=True)
+        return self._spool if self._allows(self._spool, sum(self._held().values()), size) else None
+
     def spool(self, file: OpenFile) -> None:
         """Move reading to a private copy. With no room for one, it stays with the original."""
         try:
-            self._spool.mkdir(parents=True, exist_ok=True)
-            if not self._allows(self._spool, sum(self._held().values()), file.size):
+            if not self.room_for(file.size):
                 return
             # The copy has no name, so no crash of ours leaves it behind.
             with tempfile.TemporaryFile(dir=self._spool) as copy:
@@ -59,8 +62,11 @@ class FileBudget:
         except OSError as error:
             log.warning("cannot copy %r to the spool in %s: %s", file.path, self._spool, error)
 
-    def enforce(self) -> None:
-        """Let go of deleted files and copies, newest first, until there is room again."""
+    def enforce(self) -> bool:
+        """Let go of deleted files and copies, newest first, until there is room again.
+
+        Tells whether any file is open.
+        """
         held = self._held()
         total = sum(held.values())
         for file, size in reversed(held.items()):
@@ -69,6 +75,7 @@ class FileBudget:
                     continue
             file.abandon("was let go before it was stored, to keep the disk from filling")
             total -= size
+        return bool(self._files)
 
     def _held(self) -> dict[OpenFile, int]:
         with self._lock:
@@ -80,13 +87,3 @@ class FileBudget:
         floor = min(_FREE_FLOOR_BYTES, usage.total * _FREE_FLOOR_SHARE)
         limit = (usage.free + held) // 2 if self._limit is None else self._limit
         return held + more <= limit and usage.free - more >= floor
-
-
-def _raise_descriptor_limit() -> int:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-            return wanted
-    return soft if soft >= 0 else wanted

@@ -1,31 +1,31 @@
-"""Opens files, logs and checkpoints at a moment when they are whole."""
+"""Opens files, databases, logs and checkpoints at a moment when they are whole."""
 
 import errno
 import stat
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
-from syncd.capture import logs
+from syncd.base.paths import name_of, parent_of
+from syncd.capture import databases, formats
 from syncd.capture.budget import FileBudget
-from syncd.capture.completeness import Completeness, History
-from syncd.capture.formats import is_cut_short
+from syncd.capture.checkpoints.endings import Endings
+from syncd.capture.checkpoints.evidence import Finding, History, Judge, Save
+from syncd.capture.checkpoints.signs import Signs
+from syncd.capture.cutting import Cutter, FindEnd
 from syncd.capture.open_file import ChangedError, OpenFile
+from syncd.capture.readiness import NotReadyError, Settling
 from syncd.capture.recognition import Kinds
-from syncd.capture.root import Listing, Root, VanishedError, name_of
+from syncd.capture.root import Listing, Root, VanishedError
 from syncd.capture.trial import Stamp
-from syncd.capture.view import Item, stamps_under
-from syncd.capture.writers import NotReadyError, Readiness
+from syncd.capture.view import Item, Role, stamps_under
+from syncd.capture.writers import Writers
 
 # Two writes within one tick of the kernel's clock can leave the same stamp.
 _CLOCK_TICK_NS = 20_000_000
-# A rewritten log that is written on without pause never settles. By then the rewrite is over.
-_REWRITE_SETTLE_TIMES = 5
-
-
-class RewrittenLogError(NotReadyError):
-    """A log no longer extends its stored version, and will be ready soon."""
+_OPEN = "is open for writing"
 
 
 @dataclass
@@ -36,6 +36,10 @@ class Capture:
     stamps: dict[str, Stamp] = field(default_factory=dict)
     files: list[OpenFile] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
+    finding: Finding = Finding.WHOLE
+
+    copied_at: dict[str, Stamp] | None = None
+    """It is a copy of a database in use, whose own files had these stamps."""
 
     extends_stored: bool = False
     """It is a log that begins with its stored version."""
@@ -46,60 +50,91 @@ class Capture:
     unsettled_tail: float | None = None
     """Seconds until the unterminated end of a log may count, if no one writes on."""
 
+    is_trimmed: bool = False
+    """It is a closed log, taken without its unfinished last record."""
+
 
 class Capturer:
     """Its methods raise `NotReadyError`, `VanishedError`, or `OSError` for an unreadable file."""
 
-    def __init__(self, root: Root, kinds: Kinds, budget: FileBudget, settle: float) -> None:
+    def __init__(
+        self,
+        root: Root,
+        kinds: Kinds,
+        budget: FileBudget,
+        settling: Settling,
+        endings: Endings,
+        find_end: FindEnd,
+    ) -> None:
         self.root = root
         self.kinds = kinds
         self.budget = budget
-        self.readiness = Readiness(root.path, settle)
-        self.completeness = Completeness(root.path, kinds, self.readiness)
+        self.writers: Writers = settling.writers
+        self.settling = settling
+        self.endings = endings
+        self._judge = Judge(kinds, Signs(root, self.writers), settling, endings)
+        self._cutter = Cutter(settling, find_end)
         self._overwritten_in_flight: set[str] = set()
+        # A save that waits is tried often, and a pickle can take a second to check.
+        self._inspections = lru_cache(4096)(lambda _: dict[str, formats.Inspection]())
 
     def open(self, item: Item) -> Capture:
-        """A plain file, a link, or a directory without what is in it."""
-        with self._capturing(item.path) as capture:
-            stamp = self.root.stamp(item.path)
-            if stamp is None or stat.S_IFMT(stamp.mode) != stat.S_IFMT(item.stamp.mode):
-                raise VanishedError
-            self._add(capture, item.path, stamp)
-            for file in capture.files:
-                self._require_whole(file, capture)
+        """A plain file, a database, a link, or a directory without what is in it."""
+        if item.role is Role.DATABASE and self._is_in_use(item):
+            return self._copy_database(item)
+        with self.releasing_on_error(Capture(item.path)) as capture:
+            for path in item.tops:
+                stamp, planned = self.root.stamp(path), item.stamps[path]
+                if stamp and stat.S_IFMT(stamp.mode) == stat.S_IFMT(planned.mode):
+                    self._add(capture, path, stamp)
+                elif path == item.path:
+                    raise VanishedError
+            try:
+                for file in capture.files:
+                    self._require_closed(file, capture)
+            except NotReadyError:
+                with capture.files[0].descriptor() as descriptor:
+                    if not databases.is_sqlite(descriptor):
+                        raise
+                self.release(capture)
+                # Under another name than a database's, no scan would see its journal grow.
+                is_unwatched = item.role is not Role.DATABASE
+                return replace(self._copy_database(item), may_gain_its_tail=is_unwatched)
         return capture
 
     def open_log(self, path: str, stored_size: int, extends: Callable[[OpenFile], bool]) -> Capture:
         """A log up to its last whole record. `extends` compares it with its stored version."""
-        with self._capturing(path) as capture:
+        with self.releasing_on_error(Capture(path)) as capture:
             file = self._open_file(capture, path)
-            form = logs.log_format(name_of(path))
-            with file.descriptor() as descriptor:
-                if form is None or logs.belies_its_name(descriptor, form):
-                    self._require_whole(file, capture)
-                    return capture
-                file.may_grow = True
-                capture.extends_stored = extends(file)
-                self._cut(capture, descriptor, form, stored_size)
+            if not self._cutter.is_made_of_records(file):
+                self._require_closed(file, capture)
+                return capture
+            file.may_grow = True
+            capture.extends_stored = extends(file)
+            cut = self._cutter.cut(file, stored_size, extends_stored=capture.extends_stored)
+            file.size, capture.may_gain_its_tail, capture.unsettled_tail, capture.is_trimmed = cut
         return capture
 
-    def open_checkpoint(
-        self, item: Item, surroundings: Mapping[str, Listing], history: History
-    ) -> Capture:
-        """Every file of a checkpoint directory. `surroundings` list its parent and siblings."""
-        with self._capturing(item.path) as capture:
-            stamps, inside = self._list_checkpoint(item.path)
-            self.completeness.require(item.path, item.kind, {**surroundings, **inside}, history)
-            pin = self.budget.can_pin(len(stamps))
+    def open_checkpoint(self, item: Item, beside: Listing, history: History) -> Capture:
+        """Every file of a save. `beside` is the last listing of the directory that it is in."""
+        with self.releasing_on_error(Capture(item.path)) as capture:
+            stamps, listings = self._list(item)
+            if self.root.stamp(parent := parent_of(item.path)) != beside.stamp:
+                beside = self.root.list(parent, beside)
+            pin, inspections = self.budget.can_pin(len(stamps)), {}
             capture.stamps.update(stamps)
             for path, stamp in stamps.items():
                 self._add(capture, path, stamp)
                 if stat.S_ISREG(stamp.mode):
-                    self._require_whole(capture.files[-1], capture)
+                    inspections[path] = self._require_closed(capture.files[-1], capture)
                     if not pin:
                         capture.files[-1].unpin()
-            # What was judged must be what was opened.
-            if not capture.stamps == stamps == self._list_checkpoint(item.path)[0]:
+            now = replace(item, stamps=stamps)
+            save = Save(now, {parent: beside, **listings}, inspections, history)
+            # What is judged must be what was opened, and must still be there afterwards.
+            if capture.stamps == stamps:
+                capture.finding = self._judge.weigh(save)
+            if not capture.stamps == stamps == self._list(item)[0]:
                 raise ChangedError(item.path)
         return capture
 
@@ -119,15 +154,14 @@ class Capturer:
         except ChangedError:
             self._overwritten_in_flight.add(capture.path)
             raise
-        for key in (*capture.stamps, f"{capture.path}/doubt/", f"{capture.path}/rewrite/"):
-            self.readiness.forget(key)
+        self.settling.forget(capture.path)
+        self._cutter.forget(capture.path)
 
     def release(self, capture: Capture) -> None:
         self.budget.release(capture.files)
 
     @contextmanager
-    def _capturing(self, path: str) -> Iterator[Capture]:
-        capture = Capture(path)
+    def releasing_on_error(self, capture: Capture) -> Iterator[Capture]:
         try:
             yield capture
         except BaseException:
@@ -142,56 +176,63 @@ class Capturer:
             self._open_file(capture, path)
 
     def _open_file(self, capture: Capture, path: str) -> OpenFile:
-        file = OpenFile(self.root, path)
+        file = OpenFile.of(self.root, path)
         self.budget.hold(file)
         capture.files.append(file)
         capture.stamps[path] = file.stamp
+        if self.writers.is_remote(path, file.device):
+            # NFS and FUSE keep a deleted open file under a hidden name, which fails `rmtree`.
+            file.unpin()
         return file
 
-    def _require_whole(self, file: OpenFile, capture: Capture) -> None:
-        subject = "" if file.path == capture.path else f"has a file, {name_of(file.path)}, that "
+    def _require_closed(self, file: OpenFile, capture: Capture) -> formats.Inspection:
+        """Raise if it has a writer, or fails the check of its format."""
+        subject = "" if len(capture.stamps) == 1 else f"has a file, {name_of(file.path)}, that "
         age_ns = time.time_ns() - file.stamp.ctime_ns
         if 0 <= age_ns < _CLOCK_TICK_NS:
             time.sleep((_CLOCK_TICK_NS - age_ns) / 1e9)
+        known = self._inspections(file.stamp) if file.size > 1 << 16 else {}
         with file.descriptor() as descriptor:
-            has_writer = self.readiness.has_writer(file.path, descriptor)
-            if has_writer:
-                raise NotReadyError(f"{subject}is open for writing")
-            if is_cut_short(descriptor, file.path, file.size):
-                raise NotReadyError(f"{subject}is cut short")
+            if has_writer := self.writers.has_writer(file.path, descriptor, file.device):
+                raise NotReadyError(subject + _OPEN)
+            if file.path not in known:
+                known[file.path] = formats.inspect(descriptor, file.path, file.size)
+        if flaw := known[file.path].flaw:
+            raise NotReadyError(subject + flaw)
         if has_writer is None:
-            self.readiness.require_settled(capture.path, capture.stamps.values())
+            self.settling.require(capture.path, capture.stamps.values())
+        return known[file.path]
 
-    def _cut(
-        self, capture: Capture, descriptor: int, form: logs.LogFormat, stored_size: int
-    ) -> None:
-        (file,) = capture.files
-        path, size = file.path, file.stamp.size
-        has_writer = self.readiness.has_writer(path, descriptor)
-        settles_in = self.readiness.settle - self.readiness.still_for(path, [file.stamp])
-        start = stored_size if capture.extends_stored else 0
-        file.size = logs.end_of_records(descriptor, form, start, size)
-        if size and not file.size and path.endswith(".json"):
-            # It may be no log, but one document that is replaced sooner than it settles.
-            if has_writer or not logs.tail_is_whole(descriptor, form, 0, size):
-                raise NotReadyError("has no whole record")
-            file.size = size
-        capture.may_gain_its_tail = file.size < size and bool(has_writer or settles_in > 0)
-        if file.size < size and not has_writer:
-            if settles_in > 0:
-                capture.unsettled_tail = settles_in
-            elif logs.tail_is_whole(descriptor, form, file.size, size):
-                file.size = size
-        if capture.extends_stored or not stored_size:
-            return
-        if settles_in > 0 and (has_writer is not False or file.size < size or not size):
-            patience = _REWRITE_SETTLE_TIMES * self.readiness.settle
-            if self.readiness.since(f"{path}/rewrite/") < patience:
-                raise RewrittenLogError("is being rewritten", ready_in=settles_in)
-        if not file.size and (size or path.endswith(".json")):
-            raise NotReadyError("was rewritten and has no whole record")
+    def _is_in_use(self, database: Item) -> bool:
+        # To open and close it would drop the locks of a writer in this process.
+        try:
+            return databases.is_open_in_this_process(self.root.path / database.path)
+        except FileNotFoundError:
+            raise VanishedError from None
 
-    def _list_checkpoint(self, path: str) -> tuple[dict[str, Stamp], dict[str, Listing]]:
+    def _copy_database(self, item: Item) -> Capture:
+        sides = [item.path + ending for ending in databases.SIDE_ENDINGS if ending != "-shm"]
+        stamps = {path: stamp for path in (item.path, *sides) if (stamp := self.root.stamp(path))}
+        if item.path not in stamps:
+            raise VanishedError
+        scratch = self.budget.room_for(sum(stamp.size for stamp in stamps.values()))
+        if scratch is None:
+            raise NotReadyError(f"{_OPEN}, and there is no room for a copy; raise --spool-limit")
+        copy = databases.copy_database(self.root.path / item.path, scratch)
+        newest_ns = max(stamp.mtime_ns for stamp in stamps.values())
+        file = OpenFile.of_copy(self.root, item.path, copy, stamps[item.path], newest_ns)
+        self.budget.hold(file)
+        return Capture(item.path, {item.path: file.stamp}, [file], copied_at=stamps)
+
+    def _list(self, item: Item) -> tuple[dict[str, Stamp], dict[str, Listing]]:
+        if not item.is_directory:
+            stamps = {path: stamp for path in item.tops if (stamp := self.root.stamp(path))}
+            if not (main := stamps.get(item.path)) or not stat.S_ISREG(main.mode):
+                raise VanishedError
+            return stamps, {}
+        return self._walk(item.path)
+
+    def _walk(self, path: str) -> tuple[dict[str, Stamp], dict[str, Listing]]:
         listings = self.root.walk(path)
         for directory, listing in listings.items():
             if listing.error:
@@ -201,15 +242,14 @@ class Capturer:
     def _needs_a_copy(self, capture: Capture, file: OpenFile) -> bool:
         if file.may_grow or file.is_spooled:
             return False
-        if capture.path in self._overwritten_in_flight:
-            return True
-        # A descriptor does not keep a file alive that another host deletes.
-        with file.descriptor() as descriptor:
-            return self.readiness.is_remote(file.path, descriptor)
+        is_remote = self.writers.is_remote(file.path, file.device)
+        return is_remote or capture.path in self._overwritten_in_flight
 
     def _has_gained_files(self, capture: Capture) -> bool:
+        if not stat.S_ISDIR(capture.stamps[capture.path].mode):
+            return False
         try:
-            stamps, _ = self._list_checkpoint(capture.path)
+            stamps, _ = self._walk(capture.path)
         except VanishedError:
             return False  # rotated away, and we have it all
         is_the_same_directory = stamps[capture.path].inode == capture.stamps[capture.path].inode

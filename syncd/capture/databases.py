@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from syncd.capture import database_copier
-from syncd.capture.writers import NotReadyError
+from syncd.capture.readiness import NotReadyError
 
-_SIDE_ENDINGS = ("-wal", "-shm", "-journal")
+SIDE_ENDINGS = ("-wal", "-shm", "-journal")
 _LONGEST_COPY_SECONDS = 600
 
 
@@ -24,7 +24,7 @@ def is_sqlite(descriptor: int) -> bool:
 
 def is_side_file(name: str) -> str | None:
     """The name of the database that a file of this name would belong to."""
-    for ending in _SIDE_ENDINGS:
+    for ending in SIDE_ENDINGS:
         if name.endswith(ending) and os.path.basename(name) != ending:
             return name.removesuffix(ending)
     return None

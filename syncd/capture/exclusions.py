@@ -9,6 +9,7 @@ from fnmatch import translate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from syncd.capture.checkpoints.names import OF_A_SIGN
 from syncd.errors import UsageError
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ DEFAULT_PATTERNS = {
     Reason.TEMPORARY: (
         "*.tmp", "*.tmp[-._]*", ".tmp*", "*.temp", "*.part", "*.partial", "*.swp", "*~", ".nfs*",
         ".fuse_hidden*", ".syncd-tmp-*", ".syncd-parts", "tmp-checkpoint-*",
-        "checkpoint_tmp*", "*.orbax-checkpoint-tmp*",
+        "checkpoint_tmp*", "*.orbax-checkpoint-tmp*", "*.tmp[0-9a-f]*", "*.tempstate*",
+        "*[0-9]_temp/", "*-shm",
     ),
     Reason.SECRET: (
         ".env", ".env.*", ".netrc", ".git-credentials", ".ssh/", ".aws/", "*.pem", "*.key",
@@ -99,6 +101,8 @@ class Exclusions:
         # By name alone, so that including `.git` includes what is in it.
         if found := _DEFAULTS[is_directory].match(name):
             return Reason[str(found.lastgroup)]
+        if not is_directory and OF_A_SIGN.search(name):
+            return Reason.TEMPORARY
         if is_directory and self._is_environment(path):
             return Reason.TOOLING
         return None

@@ -1,21 +1,12 @@
 """What a checkpoint kind implements. Kinds join through the entry points `syncd.checkpoints`."""
 
-import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-COMPLETE_MARKER = ".syncd-complete"
+from syncd.capture.checkpoints.names import step_in
 
-_NUMBER = re.compile(r"[0-9a-f]{8,}|\d+(?:\.\d+)?(?:e-\d+)?|(?<==)(?:nan|inf)")
-_SIGN = re.compile(r"(?<=[=_-])-(?=#)")
-_EXTENSION = re.compile(r"\.[a-z]+\d?$")
-_STEPS = (
-    re.compile(r"(?:steps?|iter(?:ation)?s?)[-_=]?(\d+)"),
-    re.compile(r"epochs?[-_=]?(\d+)"),
-    re.compile(r"^checkpoint_(\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d\.\d{3})"),  # Ray Train: a time
-    re.compile(r"(?<![\dv])(?<!\d\.)(\d+)(?!\d|\.\d)"),
-)
+COMPLETE_MARKER = ".syncd-complete"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +42,10 @@ class Verdict:
     """Why it may be incomplete, in the same wording. It then has to stand still for a minute."""
 
 
+class Unproven(Verdict):
+    """A doubt that only evidence clears, and no minute. The built-in kinds have no other."""
+
+
 class CheckpointKind:
     """How one framework saves. Override what applies; methods may read files, and never write.
 
@@ -74,12 +69,7 @@ class CheckpointKind:
 
     def step(self, name: str) -> int | None:
         """The place of a checkpoint in its series, by its name."""
-        stem = _EXTENSION.sub("", name.lower())
-        for pattern in _STEPS:
-            if found := pattern.search(stem):
-                step = int(re.sub(r"\D", "", found[1]))
-                return step if step < 2**63 else None
-        return None
+        return step_in(name)
 
     def is_pointer(self, name: str) -> bool:
         """Whether a file of this name refers to checkpoints, and is useless without them."""
@@ -88,8 +78,3 @@ class CheckpointKind:
     def pointed_to(self, pointer: bytes) -> Iterable[str]:
         """The paths that a pointer names, relative to its directory. `ValueError` if it is torn."""
         return ()
-
-
-def without_numbers(name: str) -> str:
-    """What the names of one series share: "epoch=3-loss=0.25.ckpt" gives "epoch=#-loss=#.ckpt"."""
-    return _SIGN.sub("", _NUMBER.sub("#", name))

@@ -1,14 +1,12 @@
 """Arranges listings into trials and checkpoints, and redoes only what a change touches."""
 
-import stat
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from fnmatch import fnmatchcase
 
-from syncd.capture.kind import COMPLETE_MARKER
-from syncd.capture.logs import log_format
-from syncd.capture.recognition import Kinds, candidates
-from syncd.capture.root import Listing, join, parent_of
+from syncd.base.paths import parent_of
+from syncd.capture.claims import Claimer
+from syncd.capture.root import Listing
 from syncd.capture.trials import Sign, Strength, TrialFinder, choose_trials
 from syncd.capture.view import Claim, Role, TrialView
 
@@ -17,9 +15,9 @@ class Layout:
     """`trial_globs` name the trials outright: None finds them, and () leaves only the root."""
 
     def __init__(
-        self, kinds: Kinds, finder: TrialFinder, trial_globs: Sequence[str] | None = None
+        self, claimer: Claimer, finder: TrialFinder, trial_globs: Sequence[str] | None = None
     ) -> None:
-        self._kinds = kinds
+        self.claimer = claimer
         self._finder = finder
         self._globs = trial_globs
         self._claims: dict[str, dict[str, Claim]] = {}
@@ -40,11 +38,25 @@ class Layout:
         """
         touched = set(changed)
         reshaped = bool(renamed)
-        for directory in {*renamed, *map(parent_of, renamed)} & listings.keys():
-            claims = self._claim_in(directory, listings)
+        # What a directory is depends on what it holds, and on whether its logs are open.
+        inner = {
+            *renamed,
+            *(
+                d
+                for d in changed
+                if d not in self._open_directories and d in listings and listings[d].logs
+            ),
+        }
+        for directory in {
+            *renamed,
+            *map(parent_of, inner),
+            *self.claimer.undecided(),
+        } & listings.keys():
+            claims = self.claimer.claims_in(directory, listings, self._matches_a_glob)
             if claims != self._claims.get(directory):
                 self._claims[directory] = claims
                 touched.add(directory)
+                reshaped = True
         for directory in {*touched, *map(parent_of, renamed)} & listings.keys():
             if directory in renamed or not self._is_certain(directory):
                 reshaped |= self._read_sign(directory, listings)
@@ -65,30 +77,6 @@ class Layout:
         earlier = self._signs.get(directory)
         self._signs[directory] = self._finder.sign(directory, listings, checkpoints)
         return self._signs[directory] != earlier
-
-    def _claim_in(self, directory: str, listings: Mapping[str, Listing]) -> dict[str, Claim]:
-        claims = {}
-        for name, stamp in listings[directory].entries.items():
-            if not stat.S_ISREG(stamp.mode):
-                continue
-            if kind := self._kinds.of_file(name):
-                claims[name] = Claim(Role.CHECKPOINT, kind)
-            elif kind := self._kinds.of_pointer(name):
-                claims[name] = Claim(Role.POINTER, kind)
-        for name, candidate in candidates(self._finder.root, directory, listings).items():
-            if not self._is_trial(join(directory, name), name, listings) and (
-                kind := self._kinds.of_directory(candidate)
-            ):
-                claims[name] = Claim(Role.CHECKPOINT, kind)
-        return claims
-
-    def _is_trial(self, path: str, name: str, listings: Mapping[str, Listing]) -> bool:
-        """A trial called `epoch_10` must not wait, as a checkpoint would, for its logs to close."""
-        if self._matches_a_glob(path):
-            return True
-        if COMPLETE_MARKER in listings[path].entries or name.startswith(("checkpoint", "ckpt")):
-            return False
-        return any(map(log_format, self._finder.metrics_in(path, listings)))
 
     def _matches_a_glob(self, path: str) -> bool:
         steps = path.split("/")

@@ -1,4 +1,4 @@
-"""Tells logs from other files, and finds the end of a log's last whole record."""
+"""The one table of what a log is, for capture and the readers, and where its records end."""
 
 import csv
 import os
@@ -7,19 +7,13 @@ import struct
 from collections.abc import Iterator
 from enum import Enum, auto
 
+from syncd.capture import leveldb_log
 from syncd.capture.formats import is_json
 
 _BLOCK = 1 << 20
-_CONSOLE = re.compile(
-    r".*\.(log|out|err|stdout|stderr)|stdout|stderr|log"
-    r"|(.*[-_.])?(logs?|out|output|err|errors?|stdout|stderr|console)([-_.].*)?\.txt"
-)
-_JSON_LINES = re.compile(
-    r".*\.(jsonl|ndjson)|(result|progress|metrics|scalars|history|(.*\.)?log)\.json"
-)
-_ENDINGS = ("log", "out", "err", ".txt", ".jsonl", "json", ".csv", ".tsv")
 _OPENS_A_FIELD = re.compile(rb'(^|[,;\t])"')
 _EVENT_FRAMING = 16  # a length and two checksums
+_LONGEST_STUMP = 64 * _BLOCK
 
 
 class LogFormat(Enum):
@@ -27,20 +21,50 @@ class LogFormat(Enum):
     JSON_LINES = auto()
     TABLE = auto()
     EVENTS = auto()
+    WANDB = auto()
+
+
+# A name, where its records end, and the reader that may find rows in it. The first row counts.
+_TABLE = (
+    (
+        r".*\.(jsonl|ndjson|log\.json)|(progress|metrics|scalars|log)\.json",
+        LogFormat.JSON_LINES,
+        "jsonl",
+    ),
+    (r"(result|history)\.json", LogFormat.JSON_LINES, None),
+    (r".*\.[ct]sv|progress\.txt", LogFormat.TABLE, "csv"),
+    (r".*\.tfevents\..*", LogFormat.EVENTS, "tensorboard"),
+    (r".*\.wandb", LogFormat.WANDB, None),
+    (r"log\.txt", LogFormat.CONSOLE, "jsonl"),
+    (r"training\.log", LogFormat.CONSOLE, "csv"),
+    (r".*\.(log|out|err|stdout|stderr)|stdout|stderr|log", LogFormat.CONSOLE, None),
+    (
+        r"(.*[-_.])?(logs?|out|output|err|errors?|stdout|stderr|console)([-_.].*)?\.txt",
+        LogFormat.CONSOLE,
+        None,
+    ),
+)
+_ROWS = [(re.compile(pattern, re.DOTALL), form, reader) for pattern, form, reader in _TABLE]
+_ENDINGS = ("log", "out", "err", ".txt", ".jsonl", "json", ".csv", ".tsv", ".wandb")
 
 
 def log_format(name: str) -> LogFormat | None:
     """The format of a log with this name; None if it is not one."""
+    return _row_of(name)[0]
+
+
+def reader_of(name: str) -> str | None:
+    """The built-in reader that claims a log with this name."""
+    return _row_of(name)[1]
+
+
+def _row_of(name: str) -> tuple[LogFormat | None, str | None]:
     name = name.lower()
-    if not name.endswith(_ENDINGS) and ".tfevents." not in name:
-        return None  # most names, and quickly
-    if _JSON_LINES.fullmatch(name):
-        return LogFormat.JSON_LINES
-    if name.endswith((".csv", ".tsv")):
-        return LogFormat.TABLE
-    if ".tfevents." in name:
-        return LogFormat.EVENTS
-    return LogFormat.CONSOLE if _CONSOLE.fullmatch(name) else None
+    if name.endswith(_ENDINGS) or ".tfevents." in name:  # most names fail this, and quickly
+        for pattern, form, reader in _ROWS:
+            if pattern.fullmatch(name):
+                return form, reader
+    return None, None
 
 
 def belies_its_name(descriptor: int, form: LogFormat) -> bool:
@@ -48,6 +72,8 @@ def belies_its_name(descriptor: int, form: LogFormat) -> bool:
     start = os.pread(descriptor, 512, 0)
     if form is LogFormat.EVENTS:
         return start[4:8].strip(b"\0") != b""
+    if form is LogFormat.WANDB:
+        return not leveldb_log.is_wandb_log(start)
     if form is LogFormat.JSON_LINES and re.match(rb"\s*[\[{]\s*\n", start):
         return True
     return b"\0" in start.lstrip(b"\0")  # leading zeros: a log truncated under its writer
@@ -57,22 +83,39 @@ def end_of_records(descriptor: int, form: LogFormat, start: int, size: int) -> i
     """The end of the last whole record in `size` bytes, of which those up to `start` are whole."""
     if form is LogFormat.EVENTS:
         return _end_of_events(descriptor, start, size)
+    if form is LogFormat.WANDB:
+        return leveldb_log.end_of_records(descriptor, start, size)
     end = _end_of_lines(descriptor, start, size, b"\n\r" if form is LogFormat.CONSOLE else b"\n")
     return _before_open_quote(descriptor, start, end) if form is LogFormat.TABLE else end
 
 
-def tail_is_whole(descriptor: int, form: LogFormat, end: int, size: int) -> bool:
-    """Whether the unterminated end of a finished log is a record, not the half of one."""
+def ends_a_line(descriptor: int, size: int) -> bool:
+    return not size or os.pread(descriptor, 1, size - 1) == b"\n"
+
+
+def start_of_a_stump(descriptor: int, form: LogFormat, start: int, size: int) -> int | None:
+    """Where a closed log's unfinished last record starts; None if all of the file is to be taken.
+
+    A file whose other records do not parse is no such log, whatever its name.
+    """
     if form is LogFormat.CONSOLE:
-        return True
-    if form is LogFormat.EVENTS:
-        return False
-    tail = b"".join(_blocks(descriptor, end, min(size, end + 64 * _BLOCK)))
-    if not tail.strip():
-        return True
+        return None
+    if form in {LogFormat.EVENTS, LogFormat.WANDB}:
+        end = end_of_records(descriptor, form, start, size)
+        return end if 0 < end < size else None
+    end = _end_of_lines(descriptor, 0, size, b"\n")
+    if (
+        size - end > _LONGEST_STUMP
+        or not (tail := b"".join(_blocks(descriptor, end, size))).strip()
+    ):
+        return None
+    sample = os.pread(descriptor, min(end, _BLOCK), 0)
+    sample = sample[: sample.rfind(b"\n") + 1]
     if form is LogFormat.TABLE:
-        return _fills_a_row(tail, os.pread(descriptor, _BLOCK, 0))
-    return is_json(tail)
+        return end if _is_short_of_a_row(tail, sample) else None
+    lines = [line for line in sample.splitlines() if line.strip()][:100]
+    are_records = all(map(is_json, lines)) and tail.lstrip().startswith(b"{")
+    return end if are_records and not is_json(tail) else None
 
 
 def _end_of_lines(descriptor: int, start: int, size: int, terminators: bytes) -> int:
@@ -98,20 +141,20 @@ def _before_open_quote(descriptor: int, start: int, end: int) -> int:
     return end  # a stray quote, as in 5" disk
 
 
-def _fills_a_row(tail: bytes, beginning: bytes) -> bool:
-    header = beginning.decode(errors="replace").lstrip().splitlines()[:1]
-    delimiter = max(",;\t", key="".join(header).count)
-    try:
-        rows = list(
-            csv.reader(
-                [*header, *tail.decode().splitlines(keepends=True)],
-                delimiter=delimiter,
-                strict=True,
-            )
-        )
-    except (csv.Error, UnicodeDecodeError):
-        return False
-    return len(rows[-1]) >= len(rows[0])
+def _is_short_of_a_row(tail: bytes, sample: bytes) -> bool:
+    """Whether all rows of the sample have as many cells, and the tail has fewer."""
+    # Only the punctuation matters, and Latin-1 takes any byte.
+    lines = sample.decode("latin-1").lstrip().split("\n")[:-1]
+    delimiter = max(",;\t", key="".join(lines[:1]).count)
+
+    def widths(rows: list[str]) -> set[int]:
+        try:
+            return {len(row) for row in csv.reader(rows, delimiter=delimiter, strict=True) if row}
+        except csv.Error:
+            return set()
+
+    usual = widths(lines)
+    return len(usual) == 1 and max(widths([tail.decode("latin-1")]), default=0) < max(usual)
 
 
 def _end_of_events(descriptor: int, start: int, size: int) -> int:

@@ -4,9 +4,9 @@ import os
 import threading
 
 from syncd.base import linux
+from syncd.capture.readiness import NotReadyError
 from syncd.capture.root import Root, VanishedError
 from syncd.capture.trial import Stamp
-from syncd.capture.writers import NotReadyError
 
 _FILLS_THE_CACHE = 64 * 1024
 
@@ -31,14 +31,14 @@ class OpenFile:
     `read` and `abandon` may be called from any thread.
     """
 
-    def __init__(self, root: Root, path: str) -> None:
+    def __init__(self, root: Root, path: str, descriptor: int) -> None:
         self.path = path
         self._root = root
-        self._descriptor: int | None = root.open(path)
+        self._descriptor: int | None = descriptor
         self._lock = threading.Lock()
         self._abandoned: str | None = None
-        status = os.fstat(self._descriptor)
-        self._links = status.st_nlink
+        status = os.fstat(descriptor)
+        self._links, self.device = status.st_nlink, status.st_dev
         self.stamp = Stamp.of(status)
         self.size = self.stamp.size
         """How much of it is to be stored."""
@@ -46,7 +46,18 @@ class OpenFile:
         """It is a log, so its stamp proves nothing and the reader has to compare bytes."""
         self.is_spooled = False
         if self.size >= _FILLS_THE_CACHE:
-            linux.read_no_further_than_asked(self._descriptor)
+            linux.read_no_further_than_asked(descriptor)
+
+    @classmethod
+    def of(cls, root: Root, path: str) -> "OpenFile":
+        return cls(root, path, root.open(path))
+
+    @classmethod
+    def of_copy(cls, root: Root, path: str, copy: int, like: Stamp, mtime_ns: int) -> "OpenFile":
+        """It owns the descriptor of a private copy."""
+        file = cls(root, path, copy)
+        file.stamp, file.is_spooled = like._replace(size=file.size, mtime_ns=mtime_ns), True
+        return file
 
     def descriptor(self) -> "_Borrowed":
         """For a `with` block, during which no other thread closes the descriptor."""

@@ -4,13 +4,15 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from syncd.base import linux
+from syncd.base.paths import join
 from syncd.capture.exclusions import Exclusions, Reason
+from syncd.capture.logs import log_format
 from syncd.capture.trial import Stamp
 
 _GONE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE}
@@ -34,8 +36,10 @@ class Listing:
     error: str | None = None
     """Why the directory could not be read. Its entries are then unknown, not absent."""
 
-    def directories(self) -> Iterator[str]:
-        return (name for name, stamp in self.entries.items() if stat.S_ISDIR(stamp.mode))
+    # The names of each type, since a pass over all entries can take long.
+    directories: Sequence[str] = field(default=(), compare=False)
+    links: Sequence[str] = field(default=(), compare=False)
+    logs: Collection[str] = field(default=(), compare=False)
 
 
 class Root:
@@ -77,6 +81,13 @@ class Root:
             raise VanishedError
         return descriptor
 
+    def read_small(self, path: str, most: int) -> bytes:
+        """The start of a file, or the target of a link."""
+        if (stamp := self.stamp(path)) and stat.S_ISLNK(stamp.mode):
+            return os.fsencode(self.link_target(path))
+        with open(self.open(path), "rb", buffering=0) as file:
+            return file.read(most)
+
     def link_target(self, path: str) -> str:
         with self._parent_of(path) as (parent, name):
             try:
@@ -100,7 +111,7 @@ class Root:
         while unread:
             directory = unread.pop()
             listings[directory] = listing = self.list(directory)
-            unread.extend(join(directory, name) for name in listing.directories())
+            unread.extend(join(directory, name) for name in listing.directories)
         return listings
 
     def _read(self, path: str, directory: int, kept: Mapping[str, Stamp]) -> Listing:
@@ -126,7 +137,15 @@ class Root:
                 left_out[name] = reason
             else:
                 entries[name] = stamp
-        return Listing(own, entries, left_out)
+        others = [(name, s.mode) for name, s in entries.items() if not stat.S_ISREG(s.mode)]
+        return Listing(
+            own,
+            entries,
+            left_out,
+            directories=[name for name, mode in others if stat.S_ISDIR(mode)] or (),
+            links=[name for name, mode in others if stat.S_ISLNK(mode)] or (),
+            logs={n for n in filter(log_format, entries) if stat.S_ISREG(entries[n].mode)} or (),
+        )
 
     @contextmanager
     def _parent_of(self, path: str) -> Iterator[tuple[int, str]]:
@@ -145,26 +164,3 @@ class Root:
         finally:
             if directory is not None:
                 os.close(directory)
-
-
-def join(directory: str, name: str) -> str:
-    return f"{directory}/{name}" if directory and name else directory or name
-
-
-def parent_of(path: str) -> str:
-    return path.rpartition("/")[0]
-
-
-def name_of(path: str) -> str:
-    return path.rpartition("/")[2]
-
-
-def ancestors(path: str) -> Iterator[str]:
-    """The directories above a path, nearest first, the root last."""
-    while path:
-        path = parent_of(path)
-        yield path
-
-
-def is_under(path: str, directory: str) -> bool:
-    return not directory or path == directory or path.startswith(f"{directory}/")

@@ -2,22 +2,22 @@
 
 import logging
 import math
-import stat
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 
+from syncd.base.paths import join, name_of, parent_of
 from syncd.capture.events import Events
 from syncd.capture.layout import Layout
-from syncd.capture.logs import log_format
-from syncd.capture.root import Listing, Root, VanishedError, join, name_of, parent_of
+from syncd.capture.root import Listing, Root, VanishedError
 from syncd.capture.trial import Stamp
 from syncd.capture.view import TrialView
 
 log = logging.getLogger(__name__)
 
 _FULL_SCAN_SECONDS = 300.0
+_FULL_SCANS_SHARE_OF_A_CORE = 0.001
 _HOT_SECONDS = 60.0
 _COLD_PEEKS_PER_SCAN = 100
 
@@ -37,14 +37,15 @@ class Scanner:
         *,
         poll_seconds: float,
         use_events: bool,
-        on_change: Callable[[str, TrialView | None], None] = lambda *_: None,
     ) -> None:
         self.root = root
         self.views: Mapping[str, TrialView] = {}
         self._layout = layout
         self._poll_seconds = poll_seconds
         self._use_events = use_events
-        self._on_change = on_change
+        self.on_change: Callable[[str, TrialView | None], None] = lambda *_: None
+        self.scanned_at = time.monotonic()
+        self._full_scan_cost = 0.0
         self._events = Events(root.path)
         self._lock = threading.Lock()
         self._listings: dict[str, Listing] = {}
@@ -57,19 +58,22 @@ class Scanner:
     def has_events(self) -> bool:
         return self._events.active
 
-    def scan(self, *, all_logs: bool = False, full: bool = False) -> None:
+    def scan(self, *, all_logs: bool = False, full: bool = False, also: Iterable[str] = ()) -> None:
         """Bring `views` up to date with the events and some peeks, or with more as asked."""
         with self._lock:
             now = time.monotonic()
-            period = _FULL_SCAN_SECONDS if self.has_events else self._poll_seconds
+            period = max(_FULL_SCAN_SECONDS, self._full_scan_cost / _FULL_SCANS_SHARE_OF_A_CORE)
+            period = period if self.has_events else self._poll_seconds
             hinted = self._events.take()
             new_rules = self.root.exclusions.reload()
             full |= self._follow_root() or new_rules or now - self._last_full_scan >= period
             if full or hinted is None:
-                self._last_full_scan = now
+                self._last_full_scan, started = now, time.thread_time()
                 self._read({"", *self._listings}, trust_names=not new_rules)
+                self._full_scan_cost = time.thread_time() - started
             else:
-                self._read((hinted & self._listings.keys()) | self._peek(all_logs))
+                self._read((hinted & self._listings.keys()) | self._peek(all_logs, also))
+            self.scanned_at = time.monotonic()
 
     def close(self) -> None:
         with self._lock:
@@ -90,18 +94,18 @@ class Scanner:
         self._root_inode = inode
         return True
 
-    def _peek(self, all_logs: bool) -> set[str]:
+    def _peek(self, all_logs: bool, also: Iterable[str]) -> set[str]:
         """The directories whose own stamp, or that of a log in them, has changed."""
         now = time.monotonic()
         self._hot = {path: at for path, at in self._hot.items() if now - at < _HOT_SECONDS}
         if all_logs or not self._cold:
             # Directories do raise events, so for them once a pass is enough.
             self._cold = deque(self._listings if all_logs or not self.has_events else ())
-            self._cold.extend(path for view in self.views.values() for path in view.logs)
+            self._cold.extend(path for view in self.views.values() for path in view.growing)
         turn = len(self._cold) if all_logs else min(len(self._cold), _COLD_PEEKS_PER_SCAN)
         changed = set()
         known: Stamp | None
-        for path in [*self._hot, *(self._cold.popleft() for _ in range(turn))]:
+        for path in [*also, *self._hot, *(self._cold.popleft() for _ in range(turn))]:
             if listing := self._listings.get(path):
                 directory, known = path, listing.stamp
             else:
@@ -136,11 +140,11 @@ class Scanner:
                 continue
             if new != old:
                 changed.add(directory)
-                if old is None or _types(old) != _types(new):
+                if old is None or _names(old) != _names(new):
                     renamed.add(directory)
                 self._replace(directory, old, new)
             unread.extend(self._outdated_children(directory, new))
-        if changed or renamed:
+        if changed or renamed or self._layout.claimer.undecided():
             self._publish(self._layout.arrange(self._listings, changed, renamed))
 
     def _is_reachable(self, directory: str) -> bool:
@@ -148,7 +152,7 @@ class Scanner:
         return not directory or (parent is not None and name_of(directory) in parent.entries)
 
     def _outdated_children(self, directory: str, listing: Listing) -> Iterable[str]:
-        for name in listing.directories():
+        for name in listing.directories:
             child = self._listings.get(path := join(directory, name))
             if child is None or child.stamp != listing.entries[name]:
                 yield path
@@ -157,11 +161,11 @@ class Scanner:
         self._listings[directory] = new
         if old is None and not self.views:
             return
-        for name in set(old.directories() if old else ()) - set(new.directories()):
+        for name in set(old.directories if old else ()) - set(new.directories):
             self._drop(join(directory, name))
         now = time.monotonic()
-        for name, stamp in new.entries.items():
-            if (old is None or old.entries.get(name) != stamp) and log_format(name):
+        for name in new.logs:
+            if old is None or old.entries.get(name) != new.entries[name]:
                 self._hot[join(directory, name)] = now
 
     def _drop(self, directory: str) -> set[str]:
@@ -170,17 +174,18 @@ class Scanner:
             current = unread.pop()
             if listing := self._listings.pop(current, None):
                 dropped.add(current)
-                unread.extend(join(current, name) for name in listing.directories())
+                unread.extend(join(current, name) for name in listing.directories)
         return dropped
 
     def _publish(self, views: Mapping[str, TrialView]) -> None:
         earlier, self.views = self.views, views
         for directory in earlier.keys() - views.keys():
-            self._on_change(directory, None)
+            self.on_change(directory, None)
         for directory, view in views.items():
             if view is not earlier.get(directory):
-                self._on_change(directory, view)
+                self.on_change(directory, view)
 
 
-def _types(listing: Listing) -> dict[str, int]:
-    return {name: stat.S_IFMT(stamp.mode) for name, stamp in listing.entries.items()}
+def _names(listing: Listing) -> tuple[object, ...]:
+    """All that the layout goes by."""
+    return listing.entries.keys(), listing.left_out.keys(), {*listing.directories}, {*listing.links}

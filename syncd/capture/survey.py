@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from syncd.base.paths import join
+from syncd.base.words import count, listed
 from syncd.capture.exclusions import Reason
-from syncd.capture.root import join
 from syncd.capture.view import TrialView
-from syncd.config.units import count, format_size
+from syncd.config.units import format_size
 
 _NAMES_SHOWN = 5
 
@@ -24,5 +25,4 @@ def describe_left_out(views: Iterable[TrialView]) -> Iterator[str]:
             for name, reason in listing.left_out.items():
                 paths[reason].append(join(directory, name))
     for reason, found in sorted(paths.items()):
-        more = f" and {len(found) - _NAMES_SHOWN:,} more" if len(found) > _NAMES_SHOWN else ""
-        yield f"left out ({reason}): {', '.join(sorted(found)[:_NAMES_SHOWN])}{more}"
+        yield f"left out ({reason}): {listed(sorted(found), _NAMES_SHOWN)}"

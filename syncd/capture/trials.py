@@ -8,8 +8,9 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
+from syncd.base.paths import ancestors, join, name_of, parent_of
 from syncd.capture.logs import LogFormat, log_format
-from syncd.capture.root import Listing, ancestors, join, name_of, parent_of
+from syncd.capture.root import Listing
 
 _PART_OF_A_TRIAL = re.compile(
     r"logs?|metrics|csv|csv_logs|tb|tb_logs|tensorboard|tensorboard_logs|summaries|events"

@@ -1,19 +1,27 @@
 """What `syncd watch --dry-run` prints. It writes nothing, and asks neither store nor tracker."""
 
+from syncd.base.words import count
+from syncd.capture.omissions import Omissions
 from syncd.capture.survey import describe_files, describe_left_out
-from syncd.capture.view import Role, TrialView
+from syncd.capture.view import TrialView
 from syncd.cli._terminal import format_table, say
 from syncd.config.settings import Settings
-from syncd.config.units import count, format_size
-from syncd.daemon.components import Components
+from syncd.config.units import format_size
+from syncd.daemon import wiring
+from syncd.daemon.state import state_directory
 
 _HEADER = ("TRIAL", "FILES", "SIZE", "CHECKPOINTS")
 
 
 def dry_run(settings: Settings) -> None:
-    parts = Components(settings)
-    parts.scanner.scan(full=True)
-    views = parts.scanner.views.values()
+    store, catalog = wiring.store_for(settings), wiring.catalog_for(settings)
+    state_dir = state_directory(settings.root, settings.state)
+    scanner, capturer = wiring.capture_for(
+        settings, catalog, wiring.own_directories(state_dir, store)
+    )
+    metrics = wiring.metrics_for(settings, catalog, state_dir, lambda: None)
+    scanner.scan(full=True)
+    views = scanner.views.values()
     trials = [(view, view.as_trial(settings.root, settings.trial)) for view in views]
     trials = [(view, trial) for view, trial in trials if trial.files]
     rows = [_cells(trial.name, view) for view, trial in trials]
@@ -22,18 +30,21 @@ def dry_run(settings: Settings) -> None:
     runs = 0
     for (_, trial), line in zip(trials, lines, strict=True):
         say(line)
-        for run in parts.metrics.plan(trial) if settings.track else ():
+        for run in metrics.plan(trial) if settings.track else ():
             say(f"  would feed the run {run.name} at {run.tracker} from {', '.join(run.files)}")
             runs += 1
     say()
-    for line in describe_left_out(views):
+    for line in (
+        *describe_left_out(views),
+        *map(str, Omissions(settings.root, capturer.kinds).of(views)),
+    ):
         say(line)
     for view in views:
         for path, listing in view.listings.items():
             if listing.error:
                 say(f"cannot read {path}: {listing.error}; make it readable, or --exclude it")
-    if parts.store:
-        say(f"would store {describe_files(views)} in {parts.store.url}")
+    if store:
+        say(f"would store {describe_files(views)} in {store.url}")
     if settings.track:
         hint = "" if runs else ": no file holds metrics; name one with --metrics"
         say(f"would feed {count(runs, 'run')}{hint}")
@@ -41,5 +52,5 @@ def dry_run(settings: Settings) -> None:
 
 def _cells(name: str, view: TrialView) -> tuple[str, ...]:
     sizes = [stamp.size for _, stamp in view.files()]
-    checkpoints = sum(item.role is Role.CHECKPOINT for item in view.items())
+    checkpoints = sum(1 for _ in view.checkpoints())
     return name or ".", f"{len(sizes):,}", format_size(sum(sizes)), f"{checkpoints:,}"

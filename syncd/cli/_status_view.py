@@ -4,8 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from syncd.base.words import abridged, count
 from syncd.cli._terminal import Colour, coloured, format_table, width_of, wrapped
-from syncd.config.units import count, format_age, format_size
+from syncd.config.units import format_age, format_size
 from syncd.daemon.reporting.client import StatusView
 from syncd.daemon.reporting.report import TrialReport
 
@@ -93,8 +94,7 @@ def _cells(trial: TrialReport) -> tuple[str, ...]:
 def _details(trial: TrialReport, width: int | None, *, with_links: bool) -> Iterator[Line]:
     shown = trial.waiting[:_WAITING_SHOWN]
     notes = [f"{_within(trial, item.path)} {item.reason}" for item in shown]
-    if (more := trial.waiting_count - len(shown)) > 0:
-        notes.append(f"and {more:,} more")
+    notes = abridged(notes, _WAITING_SHOWN, trial.waiting_count)
     if skipped := max((run.skipped_lines for run in trial.runs), default=0):
         notes.append(f"{count(skipped, 'line')} of its logs could not be read as rows")
     notes += [run.url for run in trial.runs if run.url and with_links]
@@ -106,6 +106,7 @@ def _summary(view: StatusView, width: int | None) -> Iterator[Line]:
     notes: list[Line] = [(problem, "red") for problem in view.problems[:_PROBLEMS_SHOWN]]
     if (more := len(view.problems) - _PROBLEMS_SHOWN) > 0:
         notes.append((f"and {more:,} more, which --json lists", "red"))
+    notes += [(f"warning: {line}", "yellow") for line in abridged(view.warnings, _PROBLEMS_SHOWN)]
     if view.rests_on_settle_time:
         note = "open files cannot be seen here, so a file counts as whole after the settle time"
         notes.append((note, "yellow"))
@@ -116,7 +117,8 @@ def _summary(view: StatusView, width: int | None) -> Iterator[Line]:
 
 def _verdict(view: StatusView) -> str:
     if view.safe:
-        return f"all is safe: {count(len(view.trials), 'trial')}"
+        caveat = f", with {count(len(view.warnings), 'warning')}" if view.warnings else ""
+        return f"all is safe: {count(len(view.trials), 'trial')}{caveat}"
     states: Counter[str] = Counter(trial.state for trial in view.trials)
     causes = [f"{count(states[state], 'trial')} {state}" for state in _COLOURS if states[state]]
     if view.problems:

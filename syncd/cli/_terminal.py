@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 from syncd.base.log_output import is_log_json, printable
+from syncd.base.threads import spawn
 from syncd.config.units import format_size
 
 log = logging.getLogger(__name__)
@@ -103,8 +104,7 @@ def showing_progress(verb: str, measure: Callable[[], tuple[int, int]]) -> Itera
     """`measure` gives the bytes done and the bytes in all, and is called from another thread."""
     over = threading.Event()
     show = _show_a_bar if sys.stderr.isatty() and not is_log_json() else _log_lines
-    thread = threading.Thread(target=show, args=(verb, measure, over), daemon=True)
-    thread.start()
+    thread = spawn("progress", show, verb, measure, over)
     try:
         yield
     finally:

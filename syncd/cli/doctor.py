@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from syncd.base.words import count
 from syncd.cli._options import SYNCING, JsonOption, RootArgument, with_settings
 from syncd.cli._terminal import Colour, coloured, print_json, terminal_width, wrapped
 from syncd.config.settings import OPTIONS, Settings
-from syncd.config.units import count
 
 if TYPE_CHECKING:
     from syncd.doctor import Finding

@@ -22,6 +22,9 @@ def command(
         str | None, typer.Option(metavar="DURATION", help="Give up after this long.")
     ] = None,
     as_json: JsonOption = False,
+    final: Annotated[
+        bool, typer.Option("--final", help="The trainer has ended well, so its last save is whole.")
+    ] = False,
 ) -> None:
     """Wait until all that is written now is safe.
 
@@ -39,13 +42,17 @@ def command(
         raise UsageError(f"--timeout cannot be {timeout!r}", str(error)) from None
     client = StatusClient(settings.root, settings.state)
     with showing_progress("uploading", client.upload_progress):
-        status = client.flush(seconds)
+        status = client.flush(seconds, is_final=final)
     if as_json:
         print_json({"safe": status.is_safe, **msgspec.structs.asdict(status)})
     else:
         *left, verdict = (
             "\n".join(wrapped(text, terminal_width(), "  ", ""))
-            for text in (*status.left(), status.verdict)
+            for text in (
+                *(f"warning: {line}" for line in status.warnings),
+                *status.left(),
+                status.verdict,
+            )
         )
         typer.echo("\n".join([*left, coloured(verdict, "green" if status.is_safe else "yellow")]))
     raise typer.Exit(0 if status.is_safe else 1)

@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
+from syncd.base.words import count
 from syncd.cli._browsing import numbers
 from syncd.cli._options import CARING, StoreArgument
 from syncd.cli._terminal import say
-from syncd.config.units import count, format_size
+from syncd.config.units import format_size
 from syncd.errors import SyncdError, UsageError
 
 PANEL = CARING
@@ -25,7 +26,8 @@ def command(
     ] = False,
 ) -> None:
     """Take files or trials out of a store."""
-    from syncd.store import Store, paths
+    from syncd.base import paths
+    from syncd.store import Store
 
     if not all(map(paths.normalize, tops)):  # as from a shell variable that is not set
         raise UsageError("that path is the whole store", "name the files or trials to forget")

@@ -31,8 +31,9 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """List the files in a snapshot."""
+    from syncd.base import paths
     from syncd.browsing.selection import snapshot_number
-    from syncd.store import File, Link, Store, paths
+    from syncd.store import File, Link, Store
     from syncd.store.links import resolve
 
     path = paths.normalize(path)

@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
+from syncd.base.words import count
 from syncd.cli._browsing import RETENTION, numbers, retention_of
 from syncd.cli._options import CARING, JsonOption, StoreArgument, with_settings
 from syncd.cli._terminal import print_json, say
-from syncd.config.units import count, format_size
+from syncd.config.units import format_size
 
 PANEL = CARING
 EXAMPLE = "syncd prune s3://bucket/sweep --keep 3 --dry-run"

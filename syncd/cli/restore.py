@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from syncd.base.words import count
 from syncd.cli._browsing import AtOption
 from syncd.cli._options import READING, SnapshotOption, StoreArgument, with_settings
 from syncd.cli._terminal import showing_progress
 from syncd.config.settings import Settings
-from syncd.config.units import count, format_size
+from syncd.config.units import format_size
 from syncd.errors import SyncdError, UsageError
 
 if TYPE_CHECKING:
@@ -48,8 +49,9 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Overwrite files that differ.")] = False,
 ) -> None:
     """Bring a snapshot back as files, with every byte checked."""
+    from syncd.base import paths
     from syncd.browsing.selection import selector, snapshot_number
-    from syncd.store import Directory, Limits, Store, paths, restore
+    from syncd.store import Directory, Limits, Store, restore
     from syncd.store.backends import local_path_of
 
     if not target:

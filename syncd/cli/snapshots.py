@@ -2,6 +2,7 @@
 
 import logging
 
+from syncd.base.words import listed
 from syncd.cli._options import READING, JsonOption, StoreArgument
 from syncd.cli._terminal import print_json, print_table
 from syncd.config.units import format_size
@@ -43,5 +44,4 @@ def command(store: StoreArgument, as_json: JsonOption = False) -> None:
 
 
 def _some_of(trials: tuple[str, ...]) -> str:
-    more = f" and {len(trials) - _TRIALS_SHOWN} more" if len(trials) > _TRIALS_SHOWN else ""
-    return ", ".join(trial or "." for trial in trials[:_TRIALS_SHOWN]) + more
+    return listed([trial or "." for trial in trials], _TRIALS_SHOWN)

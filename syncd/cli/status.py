@@ -69,7 +69,7 @@ def _views(client: "StatusClient") -> Iterator["StatusView"]:
 def _print_changes(client: "StatusClient", as_json: bool) -> None:
     earlier = None
     for view in _views(client):
-        news = view.daemon.state, view.snapshot, view.problems, view.trials
+        news = view.daemon.state, view.snapshot, view.problems, view.warnings, view.trials
         if news != earlier:
             _print(view, as_json, indent=None)
         earlier = news

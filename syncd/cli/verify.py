@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
+from syncd.base.words import count
 from syncd.cli._browsing import numbers
 from syncd.cli._options import CARING, JsonOption, StoreArgument
 from syncd.cli._terminal import print_json, say
-from syncd.config.units import count, format_size
+from syncd.config.units import format_size
 from syncd.errors import StoreError
 
 PANEL = CARING

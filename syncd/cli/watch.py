@@ -2,14 +2,15 @@
 
 import logging
 import signal
-import time
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from syncd.base.grace import Grace, exit_now
+from syncd.base.tuning import raise_descriptor_limit
 from syncd.cli._options import SYNCING, RootArgument, with_settings
 from syncd.cli._terminal import showing_progress
 from syncd.config.settings import Settings
-from syncd.daemon.summary import sum_up
 
 if TYPE_CHECKING:
     from syncd.daemon.daemon import Daemon
@@ -29,19 +30,22 @@ def command(root: RootArgument, options: dict[str, object]) -> None:
         dry_run(settings)
         return
     ending = _Ending(settings.grace)  # before the imports, which take a while
-    from syncd.daemon.hosted import HostedDaemon
+    from syncd.capture.checkpoints.endings import Ending
+    from syncd.daemon.daemon import Daemon
 
-    daemon = HostedDaemon(root, **options)
+    raise_descriptor_limit()
+    daemon = Daemon(root, **options)
     ending.hurry(daemon)
     daemon.start()
     with showing_progress("uploading", daemon.upload_progress):
         if not settings.once:
-            while not ending.grace.has_begun:
-                time.sleep(0.1)
+            ending.wait()
+            # The same signal may have killed the trainer. One that lives will write on.
+            daemon.note_ending(Ending.death(settings.settle))
             log.info("finishing within %g s", settings.grace)
             daemon.wait_until_quiet(ending.cannot_wait)
         status = daemon.stop()
-    sum_up(status)
+    status.write_to_log()
     exit_now(0 if status.is_safe else 1)
 
 
@@ -50,6 +54,7 @@ class _Ending:
 
     def __init__(self, seconds: float) -> None:
         self.grace = Grace(seconds)
+        self._signals: SimpleQueue[int] = SimpleQueue()
         self._is_interrupted = False
         self._daemon: Daemon | None = None
         numbers = [signal.SIGINT, signal.SIGTERM]
@@ -59,6 +64,11 @@ class _Ending:
             signal.signal(number, self._handle)
         for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's early warning
             signal.signal(number, self._request_pass)
+
+    def wait(self) -> None:
+        while not self.grace.has_begun:
+            with suppress(Empty):  # a signal that another thread takes does not end the wait
+                self._signals.get(timeout=0.5)
 
     def cannot_wait(self) -> bool:
         return self._is_interrupted or self.grace.is_time_for_the_last_pass
@@ -75,5 +85,6 @@ class _Ending:
     def _handle(self, number: int, _: object) -> None:
         self.grace.begin(0 if number == signal.SIGINT and self._is_interrupted else None)
         self._is_interrupted |= number == signal.SIGINT
+        self._signals.put(number)
         if self._daemon:
             self.hurry(self._daemon)

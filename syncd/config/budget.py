@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from syncd.config.s3_options import needs_s3fs
+from syncd.config.units import KIB, MIB
 from syncd.errors import UsageError
 
-KIB = 1024
-MIB = 1024 * KIB
 CHUNK = 8 * MIB
 
 _USUAL_MEMORY = 200 * MIB

@@ -1,13 +1,14 @@
 """The settings. Each is at once a flag, a SYNCD_* variable, a key of syncd.toml and an argument."""
 
 import dataclasses
-import difflib
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from syncd.base.timing import Timings
+from syncd.base.words import closest
 from syncd.config.budget import Budget, budget_for
 from syncd.config.units import parse_duration, parse_rate, parse_size
 from syncd.errors import UsageError
@@ -107,7 +108,7 @@ def _address(value: object) -> tuple[str, int]:
 def _one_of(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if (choice := str(value).strip().lower()) not in choices:
-            raise ValueError(did_you_mean(choice, choices) or f"give {' or '.join(choices)}")
+            raise ValueError(_did_you_mean(choice, choices) or f"give {' or '.join(choices)}")
         return choice
 
     return parse
@@ -130,6 +131,7 @@ class Settings:
     """Checked values. `Settings.of` makes them from values as people give them."""
 
     root: Path
+    timings: Timings = Timings()
 
     to: str | None = _option(None, "A local path or an fsspec URL for snapshots.", "STORE", _text)
     track: tuple[str, ...] = _list("wandb://ENTITY/PROJECT or mlflow://EXPERIMENT.", "URL")
@@ -165,6 +167,9 @@ class Settings:
         "Lightning's version_N and the like are attempts of one trial, as under `syncd run`.",
         panel=_FILES,
         commands=("watch", "doctor"),
+    )
+    checkpoints: tuple[str, ...] = _list(
+        "The files or directories that are each one checkpoint.", "GLOB", panel=_FILES
     )
     include: tuple[str, ...] = _list("Store this though it is left out.", "GLOB", panel=_FILES)
     exclude: tuple[str, ...] = _list("Leave this out.", "GLOB", panel=_FILES)
@@ -218,7 +223,13 @@ class Settings:
     )
 
     max_restarts: int = _option(0, "Times to start a failed command again.", "N", _whole, **_OF_RUN)
-    latest_checkpoint: bool = _switch("Restore only each trial's newest checkpoint.", **_OF_RUN)
+    resume_from: tuple[str, ...] = _list(
+        "What SYNCD_RESUME_FROM names: the newest whole match.", "GLOB", **_OF_RUN
+    )
+    latest_checkpoint: bool = _switch(
+        "Restore only the newest checkpoint of each series, and what it names as the best.",
+        **_OF_RUN,
+    )
     trainer_tracks: bool = _switch(
         "The command logs to the trackers itself: lead it to its run, and send no rows.", **_OF_RUN
     )
@@ -236,6 +247,10 @@ class Settings:
             )
         self.budget()
 
+    @property
+    def is_single_run(self) -> bool:
+        return self.single_run or self.trial is not None
+
     def budget(self) -> Budget:
         return budget_for(
             self.to, bandwidth=self.bandwidth, concurrency=self.concurrency, memory=self.memory
@@ -244,8 +259,8 @@ class Settings:
     @classmethod
     def of(cls, root: str | os.PathLike[str], values: Mapping[str, object]) -> Self:
         """A value of None leaves the default."""
-        parsed = {
-            name: parse_setting(name, value, flag_of(name))
+        parsed: dict[str, Any] = {
+            name: value if isinstance(value, Timings) else parse_setting(name, value, flag_of(name))
             for name, value in values.items()
             if value is not None or name not in OPTIONS
         }
@@ -260,7 +275,7 @@ OPTIONS: dict[str, Option] = {
 def parse_setting(name: str, value: object, origin: str) -> Any:
     """`origin` says in messages where the value came from."""
     if name not in OPTIONS:
-        hint = did_you_mean(name, OPTIONS) or "`syncd watch --help` lists the settings"
+        hint = _did_you_mean(name, OPTIONS) or "`syncd watch --help` lists the settings"
         raise UsageError(f"{origin} is not a setting", hint)
     try:
         return OPTIONS[name].parse(value)
@@ -272,6 +287,5 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def did_you_mean(word: str, known: Collection[str]) -> str | None:
-    close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
-    return f"did you mean {close[0]}?" if close else None
+def _did_you_mean(word: str, known: Collection[str]) -> str | None:
+    return f"did you mean {close}?" if (close := closest(word, known)) else None

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from syncd.config.settings import OPTIONS, did_you_mean, parse_setting
+from syncd.base.words import closest
+from syncd.config.settings import OPTIONS, parse_setting
 from syncd.errors import UsageError
 
 CONFIG_FILE = "syncd.toml"
@@ -56,9 +57,8 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, object]:
         if name not in OPTIONS:
             # Only a warning: Kubernetes makes such variables for a service called syncd.
             known = [*OPTIONS, "config"]
-            if name not in known and (hint := did_you_mean(name, known)):
-                meant = variable_of(hint.removeprefix("did you mean "))
-                log.warning("%s is not a setting; did you mean %s", variable, meant)
+            if name not in known and (meant := closest(name, known)):
+                log.warning("%s is not a setting; did you mean %s?", variable, variable_of(meant))
         elif text.strip():
             parts = [part.strip() for part in text.split(",") if part.strip()]
             values[name] = parts if OPTIONS[name].form == "list" else text.strip()

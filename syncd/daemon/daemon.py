@@ -1,30 +1,47 @@
-"""The life of a daemon: it starts the two pipelines, flushes them, and ends them in time."""
+"""The daemon: it starts the two pipelines, passes news between them, and ends them in time."""
 
-import math
+import logging
 import os
 import threading
 import time
-from typing import Self
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, get_args
 
-from syncd.base.ticker import Ticker
+from msgspec.structs import replace
+
+from syncd.base.paths import join
+from syncd.base.threads import POLL_SECONDS, repeat, spawn, wait_until
+from syncd.base.timing import Deadline
+from syncd.capture.checkpoints.endings import Ending
+from syncd.capture.survey import describe_files, describe_left_out
+from syncd.capture.view import TrialView
 from syncd.config.settings import Settings
-from syncd.daemon.attempts import Attempts, TrialDirectory
-from syncd.daemon.components import Components
-from syncd.daemon.flush import flush
-from syncd.daemon.handover import leaving, take_lock
-from syncd.daemon.reporting import Reporter
-from syncd.daemon.state import StateLock
-from syncd.metrics import State
-from syncd.snapshotter import SnapshotService
-from syncd.status import Status
+from syncd.daemon import wiring
+from syncd.daemon.quiescence import wait_until_quiet
+from syncd.daemon.reporting.builder import ReportBuilder
+from syncd.daemon.reporting.health import Health
+from syncd.daemon.reporting.history import TrialHistory
+from syncd.daemon.reporting.reporter import Reporter
+from syncd.daemon.reporting.writer import ReportWriter
+from syncd.daemon.state import StateLock, leaving, state_directory, take_lock
+from syncd.errors import UsageError
+from syncd.snapshotter import SnapshotPipeline
+from syncd.snapshotter.loop import Flush
+from syncd.status import State, Status, Waiting
+
+if TYPE_CHECKING:
+    from syncd.daemon.reporting.endpoint import Endpoint
+
+log = logging.getLogger(__name__)
+
+TrialDirectory = str | os.PathLike[str]
 
 _SCAN_SECONDS = 0.5
+_LONGEST_SCAN_PAUSE = 5.0
 _SCAN_SHARE_OF_A_CORE = 0.1
-_POLL_SECONDS = 0.02
-_CLOSE_SECONDS = 6.0
-_HURRIED_CLOSE_SECONDS = 1.0
-_EARLY_PASS_SECONDS = 5.0
-_HURRIED_PASS_SECONDS = 1.0
+_SECONDS_TO_CLOSE = 1.0
 
 
 class Daemon:
@@ -35,64 +52,87 @@ class Daemon:
     """
 
     def __init__(self, root: str | os.PathLike[str], **options: object) -> None:
-        self.settings = Settings.of(root, options)
-        self._components = parts = Components(self.settings)
-        self._scanner, self._capturer = parts.scanner, parts.capturer
-        self._snapshots, self._metrics = parts.snapshots, parts.metrics
+        self.settings = settings = Settings.of(root, options)
+        self.state_dir = state_dir = state_directory(settings.root, settings.state)
+        self._grace = Deadline()
+        self._closing_time = Deadline(within=[self._grace], margin=_SECONDS_TO_CLOSE / 2)
+        self._working_time = Deadline(within=[self._grace], margin=_SECONDS_TO_CLOSE)
+        store, catalog = wiring.store_for(settings), wiring.catalog_for(settings)
+        self._ours = ours = wiring.own_directories(state_dir, store)
+        self._scanner, self._capturer = wiring.capture_for(settings, catalog, ours)
+        self._scanner.on_change = self._on_change
+        self._metrics = wiring.metrics_for(settings, catalog, state_dir, self._experiment)
+        self._snapshots: SnapshotPipeline | None = None
+        if store:
+            self._snapshots = SnapshotPipeline(
+                settings,
+                partial(wiring.open_store, settings),
+                self._scanner,
+                self._capturer,
+                state_dir,
+                self._working_time,
+                self._on_checkpoint,
+            )
+        self._reporter: Reporter | None = None
+        self._endpoint: Endpoint | None = None
+        self._started_ns = time.time_ns()
         self._lock: StateLock | None = None
-        self._scans = Ticker("syncd-scanner", self._scan)
-        self._reporter = Reporter(parts)
-        self._attempts = Attempts(parts)
-        self._deadline = self._end = math.inf
-        """Of the last pass, and of the closing after it."""
-        self._wants_a_pass = False
-        self._early_pass: tuple[float, threading.Event] | None = None
-        self._linked_at: tuple[int, bool] | None = None
+        self._is_closed = threading.Event()
+        self._stopping = threading.Lock()
+        self._last: Status | None = None
+        self._links: dict[str, Mapping[str, str]] = {}
+        self._linked_at = -1
 
     def __enter__(self) -> Self:
         self.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.stop()
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        self.stop(crashed=kind is not None)
 
     def start(self) -> None:
         """Returns once the root is scanned and the store has been tried."""
-        self._lock = take_lock(self._components.state_dir, self._time_is_up)
+        self._lock = take_lock(self.state_dir, self._working_time.is_over)
         try:
-            self._reporter.listen()
-            self._join_store()
+            self._listen()
+            self._capturer.endings.load()
             self._scanner.scan(full=True)
+            if self._snapshots:
+                self._snapshots.start()
             self._metrics.start()
-            self._reporter.start()
+            self._start_reporting()
         except BaseException:
-            self._close()
+            self.close()
             raise
-        self._scans.start()
+        repeat("scanner", self._scan, self._is_closed, _SCAN_SECONDS)
 
     def begin_attempt(self, trial: TrialDirectory) -> None:
-        """A trial starts, or starts again, on this node, which so takes it and its runs over.
+        """Say that a trial starts, or starts again. This node then takes it and its runs over.
 
         `trial` is its directory: absolute, or relative to the root.
         """
-        self._attempts.count(trial)
-        self._attempts.take_over(trial)
+        self.count_attempt(trial)
+        self.take_over(trial)
 
     def announce(self, trial: TrialDirectory, state: State) -> None:
         """Set the state of a trial's runs, after the rows that are written by now."""
-        self._attempts.announce(trial, state)
+        if state not in (states := get_args(State)):
+            raise UsageError(f"{state!r} is not a state", f"give one of {', '.join(states)}")
+        self._scanner.scan()
+        self._metrics.announce(self._name(self._directory(trial)), state)
 
     def request_pass(self) -> None:
         """Have a pass start within seconds, however long the interval is. Does not wait for it."""
-        self._wants_a_pass = True
+        if self._snapshots:
+            self._snapshots.request_pass()
 
-    def flush(self, timeout: float | None = None) -> Status:
+    def flush(self, timeout: float | None = None, *, final: bool = False) -> Status:
         """Wait until all that is written now is safe, or cannot be; `is_safe` tells which.
 
-        Gives up after `timeout` seconds, and after two minutes without progress.
+        Gives up after `timeout` seconds, and after two minutes without progress. `final` says
+        that the trainer has ended well, so that its last save is whole whatever its looks.
         """
-        end = math.inf if timeout is None else time.monotonic() + timeout
-        return flush(self._components, lambda: time.monotonic() >= min(end, self._deadline))
+        return self._last or self._flush(Deadline(timeout), final)
 
     def stop(self, grace: float | None = None, *, crashed: bool = False) -> Status:
         """Make a last pass and end. With `grace` that takes no longer, whatever is left.
@@ -101,99 +141,193 @@ class Daemon:
         """
         if grace is not None:
             self.hurry(grace)
-        self._scans.stop()
-        with leaving(self._components.state_dir):
+        with self._stopping, leaving(self.state_dir):
+            if self._last is None and not self._lock:
+                return Status(problems=("the daemon is not running",))
             try:
-                # A trainer that ended by itself has finished what it was saving.
-                self._capturer.completeness.waives_doubts = not (crashed or self._is_hurried())
-                status = self.flush()
-                # A pass that was stuck has not seen what came after it.
-                if not status.is_safe and not (present := self.status()).is_safe:
-                    status = present
-                self._prune()
-                return status
+                self._last = self._last or self._last_pass(crashed=crashed)
             finally:
-                self._close()
+                self.close()
+            return self._last
 
     def hurry(self, grace: float) -> None:
         """Have `stop` return within `grace` seconds from now, and make pass after pass till then.
 
         Safe in a signal handler.
         """
-        to_close = min(_HURRIED_CLOSE_SECONDS, grace / 5)
-        self._end = min(self._end, time.monotonic() + grace - to_close / 2)
-        self._deadline = min(self._deadline, self._end - to_close / 2)
+        self._grace.shorten(grace)
         if self._snapshots:
-            self._snapshots.hurry()
+            self._snapshots.wake()
 
     def status(self) -> Status:
-        return self._reporter.status()
+        """Asks neither the store nor a tracker."""
+        unread, status = self._metrics.unread(), self._status()
+        reason = "has logs that are not read to their end"
+        logs = [
+            Waiting(name, "." if self.settings.trial else name or ".", reason)
+            for name in sorted(unread - {item.trial for item in status.waiting})
+        ]
+        return replace(status, waiting=(*status.waiting, *logs))
 
-    def _is_hurried(self) -> bool:
-        return self._deadline < math.inf
+    # For syncd's own processes. These are not part of the public API.
 
-    def _time_is_up(self) -> bool:
-        return time.monotonic() >= self._deadline
+    def count_attempt(self, trial: TrialDirectory) -> Callable[[], bool]:
+        """The function returned tells whether the journal has the attempt."""
+        name = self._name(self._directory(trial))
+        self._scanner.scan()  # so that it follows the rows of files that are new
+        self._metrics.begin_attempt(name)
+        return lambda: self._metrics.has_heard(name)
 
-    def _join_store(self) -> None:
-        if not (service := self._snapshots):
+    def take_over(self, trial: TrialDirectory) -> Callable[[], bool]:
+        """The function returned tells whether the store has the takeover."""
+        directory, snapshots = self._directory(trial), self._snapshots
+        if snapshots:
+            snapshots.take_over(directory)
+        return lambda: not snapshots or snapshots.owns(directory)
+
+    def annotate(self, trial: TrialDirectory, notes: Mapping[str, str]) -> None:
+        if self._snapshots:
+            self._snapshots.annotate(self._directory(trial), notes)
+
+    def note_ending(self, ending: Ending) -> None:
+        self._capturer.endings.record(ending)
+
+    def upload_progress(self) -> tuple[int, int]:
+        return self._snapshots.upload_progress() if self._snapshots else (0, 0)
+
+    def wait_until_quiet(self, give_up: Callable[[], bool]) -> None:
+        """Go on syncing until the trainer seems to have ended."""
+        with leaving(self.state_dir):
+            quiet = self.settings.timings.quiet
+            wait_until_quiet(self._scanner, self._capturer.writers, quiet, give_up)
+
+    def close(self) -> None:
+        """End with no last pass. A hung store or tracker is left behind."""
+        if self._is_closed.is_set():
             return
-        service.start()
-        while not service.has_tried.wait(_POLL_SECONDS) and not self._time_is_up():
-            pass
-        error = service.error
-        if error and not service.snapshotter and (service.cannot_start or self.settings.once):
-            raise error
+        self._is_closed.set()
+        if self._reporter:
+            self._reporter.close()
+        if self._endpoint:
+            self._endpoint.close()
+        patience = Deadline(self.settings.timings.close + 1, within=[self._closing_time])
+        spawn("close", self._close_pipelines).join(max(POLL_SECONDS, patience.left))
 
-    def _prune(self) -> None:
-        """It can wait for another day, so a signal ends the wait for it."""
-        if self._snapshots and not self._snapshots.error and not self._is_hurried():
-            pruning = threading.Thread(target=self._snapshots.prune, daemon=True)
-            pruning.start()
-            while pruning.is_alive() and not self._is_hurried():
-                pruning.join(_POLL_SECONDS)
+    def _listen(self) -> None:
+        """Take the port of `--listen` first, so that one in use costs nothing."""
+        if self.settings.listen:
+            from syncd.daemon.reporting.endpoint import Endpoint
 
-    def _close(self) -> None:
-        def close_snapshots(service: SnapshotService | None, lock: StateLock | None) -> None:
-            if service:
-                service.close()
-            self._scanner.close()
-            metrics.join()
-            if lock:
-                lock.release()
+            self._endpoint = Endpoint(self.settings.listen)
 
-        self._scans.stop()
-        self._reporter.close()
-        # On threads, since a hung store or tracker must not keep us beyond the grace.
-        lock, self._lock = self._lock, None
-        metrics = threading.Thread(target=self._metrics.close, daemon=True)
-        rest = threading.Thread(target=close_snapshots, args=(self._snapshots, lock), daemon=True)
-        metrics.start()
-        rest.start()
-        rest.join(max(_POLL_SECONDS, min(_CLOSE_SECONDS, self._end - time.monotonic())))
+    def _start_reporting(self) -> None:
+        settings, scanner, snapshots = self.settings, self._scanner, self._snapshots
+        log.info("found %s in %s", describe_files(scanner.views.values()), settings.root)
+        for line in describe_left_out(scanner.views.values()):
+            log.info("%s", line)
+        took = (time.time_ns() - self._started_ns) / 1e9
+        health = Health(settings, scanner, snapshots, self._metrics, first_scan=took)
+        history = TrialHistory(self._capturer.kinds)
+        builder = ReportBuilder(settings, self._ours, scanner, snapshots, self.status, history)
+
+        def news() -> object:
+            return scanner.views, self._metrics.progress, snapshots and snapshots.news()
+
+        writer = ReportWriter(self.state_dir, builder, history, health, snapshots, news)
+        self._reporter = Reporter(
+            writer, health, self._flush, lambda: not snapshots or bool(snapshots.writer)
+        )
+        self._reporter.start(self._endpoint)
+
+    def _close_pipelines(self) -> None:
+        metrics = spawn("close", self._metrics.close)
+        if self._snapshots:
+            self._snapshots.close()
+        self._scanner.close()
+        metrics.join()
+        if self._lock:
+            self._lock.release()
+
+    def _last_pass(self, *, crashed: bool) -> Status:
+        if crashed:
+            self.note_ending(Ending.death(self.settings.settle))
+        elif not self._grace.is_set:
+            self._capturer.endings.is_over = True
+        status = self._flush(Deadline())
+        if self._snapshots and not self._snapshots.error and not self._grace.is_set:
+            self._snapshots.prune(lambda: self._grace.is_set)  # it can wait for another day
+            return replace(status, warnings=self._snapshots.status().warnings)
+        return status
+
+    def _flush(self, asked: Deadline, is_final: bool = False) -> Status:
+        """Several threads may flush at once."""
+        if is_final:
+            self.note_ending(Ending.now("well", self._started_ns))
+        snapshots, deadline = self._snapshots, Deadline(within=[asked, self._working_time])
+        self._scanner.scan(full=True)
+        flush = snapshots.flush(deadline) if snapshots else None
+        give_up = self._metrics.flush(deadline)
+        is_stored = flush and wait_until(flush.is_over.is_set, flush.give_up)
+        # Each side has now learnt something for the other: checkpoints to note, and links to runs.
+        self._metrics.drain(give_up)
+        status = self._status(flush)
+        self._link_runs()
+        if snapshots and is_stored and snapshots.has_notes_to_store() and not deadline.is_over():
+            flush = snapshots.flush(deadline, is_thorough=False)
+            # The links are a convenience, so only their success alters the verdict.
+            if wait_until(flush.is_over.is_set, flush.give_up):
+                return self._status(flush)
+        return status
+
+    def _status(self, flush: Flush | None = None) -> Status:
+        status = self._snapshots.status(flush) if self._snapshots else Status()
+        gone = [] if self._scanner.views else [f"the root {self.settings.root} is gone"]
+        problems = (*status.problems, *self._metrics.problems(), *gone)
+        return replace(status, runs=self._metrics.status(), problems=problems)
 
     def _scan(self) -> float:
         started = time.thread_time()
         self._scanner.scan()
-        self._link_runs()
-        self._begin_early_pass()
-        return max(_SCAN_SECONDS, min(5.0, (time.thread_time() - started) / _SCAN_SHARE_OF_A_CORE))
+        if (progress := self._metrics.progress) != self._linked_at:
+            self._linked_at = progress
+            self._link_runs()
+        pause = (time.thread_time() - started) / _SCAN_SHARE_OF_A_CORE
+        return min(max(_SCAN_SECONDS, pause), _LONGEST_SCAN_PAUSE, self.settings.timings.stuck / 4)
+
+    # What passes between the scanner and the two pipelines
+
+    def _on_change(self, directory: str, view: TrialView | None) -> None:
+        if view is None:
+            self._metrics.forget(self._name(directory))
+            self._links.pop(self._name(directory), None)
+        elif self.settings.track:
+            self._metrics.observe(view.as_trial(self.settings.root, self.settings.trial))
+        if self._snapshots:
+            self._snapshots.wake()
+
+    def _on_checkpoint(self, trial: str, path: str, step: int | None) -> None:
+        assert self._snapshots
+        url = f"syncd://{self._name(path)}::{self._snapshots.store.url}"
+        self._metrics.note_checkpoint(self._name(trial), self._name(path), url, step)
 
     def _link_runs(self) -> None:
-        news = self._metrics.progress, bool(self._snapshots and self._snapshots.snapshotter)
-        if news != self._linked_at:
-            self._linked_at = news
-            self._components.link_runs()
+        for name, runs in self._metrics.status().items() if self._snapshots else ():
+            links = {f"run {run.tracker}": run.url for run in runs if run.url}
+            if self._snapshots and links and links != self._links.get(name):
+                self._snapshots.annotate("" if self.settings.trial else name, links)
+                self._links[name] = links
 
-    def _begin_early_pass(self) -> None:
-        if not self._snapshots or not (self._wants_a_pass or self._is_hurried()):
-            return
-        if self._components.flushes:
-            return  # behind a flush it would expire, and count as a pass that was not finished
-        now = time.monotonic()
-        gap = _HURRIED_PASS_SECONDS if self._is_hurried() else _EARLY_PASS_SECONDS
-        if (last := self._early_pass) and (now - last[0] < gap or not last[1].is_set()):
-            return
-        self._wants_a_pass = False
-        # Cut short, since a flush that waits for a long upload plans nothing new meanwhile.
-        self._early_pass = now, self._snapshots.flush(lambda: time.monotonic() > now + gap)
+    def _experiment(self) -> str | None:
+        writer = self._snapshots and self._snapshots.writer
+        return writer.experiment.name if writer else None
+
+    def _name(self, path: str) -> str:
+        """What the store and the trackers call a trial or a file of the root."""
+        return join(self.settings.trial or "", path)
+
+    def _directory(self, trial: TrialDirectory) -> str:
+        root = self.settings.root
+        path = Path(root, trial).resolve()
+        if not path.is_relative_to(root):
+            raise UsageError(f"the trial {path} is not in {root}", "give a directory of the root")
+        return "" if path == root else str(path.relative_to(root))

@@ -6,25 +6,23 @@ import os
 import time
 from collections.abc import Callable
 
-from syncd.base import linux
 from syncd.capture.exclusions import Reason
-from syncd.capture.root import VanishedError
+from syncd.capture.scanner import Scanner
 from syncd.capture.trial import Stamp
-from syncd.daemon.components import Components
-
-# Hugging Face's Trainer lets 3 s pass before it saves on SIGTERM.
-QUIET_SECONDS = 5.0
+from syncd.capture.writers import Writers
 
 _POLL_SECONDS = 0.1
 _LOOK_SECONDS = 0.5
 _FILES_PROBED = 64
 
 
-def wait_until_quiet(parts: Components, time_is_up: Callable[[], bool]) -> None:
-    """Return once no file has changed, or been open for writing, for some seconds."""
-    activity = _Activity(parts)
+def wait_until_quiet(
+    scanner: Scanner, writers: Writers, seconds: float, give_up: Callable[[], bool]
+) -> None:
+    """Return once no file has changed, or been open for writing, for that many seconds."""
+    activity = _Activity(scanner, writers, seconds)
     active_at = look_at = time.monotonic()
-    while not time_is_up() and (now := time.monotonic()) - active_at < QUIET_SECONDS:
+    while not give_up() and (now := time.monotonic()) - active_at < seconds:
         if now >= look_at:
             active_at = now if activity.goes_on() else active_at
             look_at = time.monotonic() + _LOOK_SECONDS
@@ -32,9 +30,10 @@ def wait_until_quiet(parts: Components, time_is_up: Callable[[], bool]) -> None:
 
 
 class _Activity:
-    def __init__(self, parts: Components) -> None:
-        self._scanner = parts.scanner
-        self._began_ns = time.time_ns()
+    def __init__(self, scanner: Scanner, writers: Writers, seconds: float) -> None:
+        self._scanner = scanner
+        self._writers = writers
+        self._since_ns = time.time_ns() - seconds * 1e9
         self._our_output = set()  # our own log may be in the root
         for descriptor in (1, 2):
             with contextlib.suppress(OSError):
@@ -45,7 +44,7 @@ class _Activity:
         earlier, self._newest = self._newest, self._look()
         return (
             self._newest != earlier
-            or any(self._has_writer(path) for path, _ in self._newest)
+            or any(self._writers.is_written(self._scanner.root, path) for path, _ in self._newest)
             or self._has_a_new_temporary_file()
         )
 
@@ -55,19 +54,9 @@ class _Activity:
         theirs = (file for file in files if file[1].inode not in self._our_output)
         return heapq.nlargest(_FILES_PROBED, theirs, key=lambda file: (file[1].ctime_ns, file[0]))
 
-    def _has_writer(self, path: str) -> bool:
-        try:
-            descriptor = self._scanner.root.open(path)
-        except (OSError, VanishedError):
-            return False
-        try:
-            return bool(linux.has_writer(descriptor))
-        finally:
-            os.close(descriptor)
-
     def _has_a_new_temporary_file(self) -> bool:
         return any(
-            listing.stamp.mtime_ns > self._began_ns - QUIET_SECONDS * 1e9
+            listing.stamp.mtime_ns > self._since_ns
             and Reason.TEMPORARY in listing.left_out.values()
             for view in self._scanner.views.values()
             for listing in view.listings.values()

@@ -1,21 +1,29 @@
 """The state directory: where it is, and who has it. Everything in it is a cache."""
 
+import contextlib
 import fcntl
 import hashlib
+import logging
 import os
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import platformdirs
 
 from syncd.base import linux
+from syncd.base.linux import nearest_existing
+from syncd.base.threads import POLL_SECONDS
 from syncd.errors import UsageError
 
 _LOCK = "lock"
+_LEAVING = "leaving"
 _LOCK_TRIES = 25
-_LOCK_PAUSE_SECONDS = 0.02
+# A daemon whose supervisor was killed just now needs a moment to notice.
+_SECONDS_TO_NOTICE = 2.0
+
+log = logging.getLogger(__name__)
 
 
 def state_directory(root: Path, chosen: Path | None = None) -> Path:
@@ -58,6 +66,41 @@ class StateLock:
         os.close(self._descriptor)
 
 
+@contextlib.contextmanager
+def leaving(state_dir: Path) -> Iterator[None]:
+    """Successors wait while a process is in this block."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a successor then fails, and says why
+            fcntl.flock(stack.enter_context(open(state_dir / _LEAVING, "ab")), fcntl.LOCK_SH)
+        yield
+
+
+def take_lock(state_dir: Path, give_up: Callable[[], bool] = lambda: False) -> StateLock:
+    """The lock of a state directory, as soon as a daemon that is leaving has left."""
+    since, has_said = time.monotonic(), False
+    while True:
+        try:
+            return StateLock(state_dir)
+        except UsageError:
+            if _is_leaving(state_dir):
+                if not has_said:
+                    log.info("waiting for the syncd before this one to finish its last pass")
+                since, has_said = time.monotonic(), True
+            is_over = time.monotonic() - since > _SECONDS_TO_NOTICE
+            if is_over or give_up() or not os.access(state_dir, os.W_OK):
+                raise
+        time.sleep(POLL_SECONDS)
+
+
+def _is_leaving(state_dir: Path) -> bool:
+    try:
+        with open(state_dir / _LEAVING, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def locked_since(directory: Path) -> float | None:
     """When the daemon that has this state started; None if none has it."""
     try:
@@ -71,17 +114,12 @@ def locked_since(directory: Path) -> float | None:
     return None
 
 
-def nearest_existing(path: Path) -> Path:
-    """The absolute path itself, or the first above it that exists."""
-    return next(found for found in (path, *path.parents) if os.path.exists(found))
-
-
 def _lock(descriptor: int) -> None:
     # `locked_since` holds the lock for a moment, and must not pass for a daemon.
     for _ in range(_LOCK_TRIES):
-        with suppress(BlockingIOError):
+        with contextlib.suppress(BlockingIOError):
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(_LOCK_PAUSE_SECONDS)
+        time.sleep(POLL_SECONDS)
     raise BlockingIOError
 
 

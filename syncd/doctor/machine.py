@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from syncd.base import linux
+from syncd.base.linux import nearest_existing
 from syncd.config.units import format_size
-from syncd.daemon.state import locked_since, nearest_existing
+from syncd.daemon.state import locked_since
 from syncd.doctor.finding import Finding
 from syncd.errors import SyncdError
 from syncd.run.program import find_program

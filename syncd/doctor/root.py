@@ -1,5 +1,6 @@
 """Checks of the root: can it be read, and will its writers and its changes be seen."""
 
+import dataclasses
 import os
 import stat
 import tempfile
@@ -8,19 +9,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from syncd.base import linux
+from syncd.base.linux import nearest_existing
+from syncd.base.paths import join
+from syncd.base.words import count, listed
 from syncd.capture.events import Events
 from syncd.capture.exclusions import Exclusions
-from syncd.capture.root import Root, VanishedError, join
+from syncd.capture.omissions import Omissions
+from syncd.capture.root import Root, VanishedError
 from syncd.capture.trial import Stamp
+from syncd.capture.writers import Writers
 from syncd.config.settings import Settings
-from syncd.config.units import count, format_size
-from syncd.daemon.state import nearest_existing
+from syncd.config.units import format_size
+from syncd.daemon import wiring
 from syncd.doctor.finding import Finding
 from syncd.errors import SyncdError
 
 MOST_WATCHES = Path("/proc/sys/fs/inotify/max_user_watches")
 
 _FILES_PROBED = 200
+_OMISSIONS_SHOWN = 10
 _AS_THE_TRAINER = "run syncd as the trainer's user"
 _RAISE_THE_LIMITS = "raise fs.inotify.max_user_watches and max_user_instances, or give --poll"
 
@@ -40,6 +47,7 @@ def check_root(settings: Settings, ours: Sequence[Path], *, is_run: bool) -> Ite
     if path.exists():
         files, unreadable = _survey(root)
         yield _check_reading(path, files, unreadable)
+        yield from _check_checkpoints(settings, ours)
     else:
         yield Finding("root", "ok", f"{path} will be created")
     if kind := linux.network_filesystem(nearest_existing(path)):
@@ -78,7 +86,7 @@ def _survey(root: Root) -> tuple[dict[str, Stamp], list[str]]:
         with suppress(VanishedError):
             listing = root.list(directory := unread.pop())
             unreadable += [directory] if listing.error else []
-            unread.extend(join(directory, name) for name in listing.directories())
+            unread.extend(join(directory, name) for name in listing.directories)
             for name, stamp in listing.entries.items():
                 if stat.S_ISREG(stamp.mode):
                     files[join(directory, name)] = stamp
@@ -88,17 +96,31 @@ def _survey(root: Root) -> tuple[dict[str, Stamp], list[str]]:
 
 def _check_reading(root: Path, files: Mapping[str, Stamp], unreadable: list[str]) -> Finding:
     if unreadable:
-        more = f" and {len(unreadable) - 1:,} more" if len(unreadable) > 1 else ""
-        text = f"user {os.geteuid()} cannot read {root / unreadable[0]}{more}"
+        paths = listed([str(root / path) for path in unreadable], 1)
+        text = f"user {os.geteuid()} cannot read {paths}"
         return Finding("root", "failed", text, f"{_AS_THE_TRAINER}, or --exclude it")
     size = format_size(sum(stamp.size for stamp in files.values()))
     return Finding("root", "ok", f"{root} is readable: {count(len(files), 'file')}, {size}")
 
 
+def _check_checkpoints(settings: Settings, ours: Sequence[Path]) -> Iterator[Finding]:
+    try:
+        polled = dataclasses.replace(settings, poll=True)
+        scanner, capturer = wiring.capture_for(polled, wiring.catalog_for(settings), [*ours])
+    except SyncdError as error:
+        yield Finding.of("checkpoints", error)
+        return
+    scanner.scan(full=True)
+    omissions = Omissions(settings.root, capturer.kinds).of(scanner.views.values())
+    for omission in omissions[:_OMISSIONS_SHOWN]:
+        yield Finding("checkpoints", "warning", omission.problem, omission.remedy)
+
+
 def _check_writers(root: Root, files: Mapping[str, Stamp]) -> Finding:
     """The newest files tell best whose the next ones will be."""
+    writers = Writers(root.path)
     newest = sorted(files, key=lambda path: -files[path].mtime_ns)[:_FILES_PROBED]
-    blind = next((path for path in newest if not _shows_writers(root, path)), None)
+    blind = next((path for path in newest if writers.is_written(root, path) is None), None)
     if not newest:
         with tempfile.TemporaryFile() as file:
             is_ours = os.geteuid() in (0, nearest_existing(root.path).stat().st_uid)
@@ -111,17 +133,6 @@ def _check_writers(root: Root, files: Mapping[str, Stamp]) -> Finding:
         f"cannot see whether {blind} is open for writing, so only the settle time shows it whole",
         f"{_AS_THE_TRAINER} or with CAP_LEASE, or raise --settle",
     )
-
-
-def _shows_writers(root: Root, path: str) -> bool:
-    try:
-        descriptor = root.open(path)
-    except (OSError, VanishedError):
-        return True  # no evidence either way
-    try:
-        return linux.has_writer(descriptor) is not None
-    finally:
-        os.close(descriptor)
 
 
 def _check_events(root: Path) -> Finding:

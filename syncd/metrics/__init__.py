@@ -13,13 +13,13 @@ from syncd.metrics.protocol import (
     Run,
     RunLostError,
     RunView,
-    State,
     Tracker,
     TrackerDeniedError,
     TrackerUrl,
 )
-from syncd.metrics.status import RunPlan, RunStatus
+from syncd.metrics.status import RunPlan
 from syncd.metrics.trackers import check_tracker, trainer_environment
+from syncd.status import RunStatus, State
 
 __all__ = [
     "Checkpoint",

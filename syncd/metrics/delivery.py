@@ -1,7 +1,6 @@
 """The threads that serve one tracker, and its retries."""
 
 import logging
-import random
 import threading
 import time
 from collections.abc import Callable
@@ -9,8 +8,9 @@ from dataclasses import dataclass
 
 from syncd.base.redaction import redact
 from syncd.base.schedule import Schedule
+from syncd.base.threads import repeat, spawn
+from syncd.base.timing import Timings
 from syncd.errors import SyncdError
-from syncd.metrics.idle_check import IdleCheck
 from syncd.metrics.protocol import RunLostError, Tracker, TrackerDeniedError
 from syncd.metrics.sender import Sender
 from syncd.metrics.trial_journal import TrialJournal
@@ -18,9 +18,6 @@ from syncd.metrics.trial_journal import TrialJournal
 log = logging.getLogger(__name__)
 
 _THREADS = 4
-_FIRST_RETRY = 0.25
-_LONGEST_RETRY = 30.0
-_LONGEST_RETRY_IN_A_HURRY = 3.0
 
 
 @dataclass(eq=False)
@@ -44,10 +41,15 @@ class Route:
 
 
 class DeliveryWorkers:
-    def __init__(self, tracker: Tracker, on_request: Callable[[TrialJournal], None]) -> None:
+    def __init__(
+        self, tracker: Tracker, timings: Timings, on_request: Callable[[TrialJournal], None]
+    ) -> None:
         self.tracker = tracker
         self.routes: dict[TrialJournal, Route] = {}
+        self._timings = timings
         self._on_request = on_request
+        self._is_closed = threading.Event()
+        self._checked_at: dict[Route, float] = {}
         self._schedule: Schedule[Route] = Schedule()
         self._hurried_since: float | None = None
 
@@ -56,11 +58,11 @@ class DeliveryWorkers:
         self._resume_at = 0.0
         self._complaint: str | None = None
         for _ in range(_THREADS):
-            threading.Thread(target=self._serve, name="syncd-sender", daemon=True).start()
-        self._idle_check = IdleCheck(self._idle_routes, self._ask_for_a_look)
+            spawn("sender", self._serve)
+        repeat("idle-runs", self._check_an_idle_run, self._is_closed, 0)
 
     def close(self) -> None:
-        self._idle_check.close()
+        self._is_closed.set()
         self._schedule.close()
 
     def add(self, sender: Sender) -> None:
@@ -89,9 +91,16 @@ class DeliveryWorkers:
             and not (route.handed_on or route.sender.displaced)
         ]
 
-    def _ask_for_a_look(self, route: Route) -> None:
-        route.look_due = True
-        self._schedule.wake(route)
+    def _check_an_idle_run(self) -> float:
+        """A run with nothing to send may have been deleted. One at a time spares the server."""
+        now = time.monotonic()
+        checked = {route: self._checked_at.get(route, now) for route in self._idle_routes()}
+        route = min(checked, key=checked.__getitem__, default=None)
+        if route and now - checked[route] >= self._timings.idle_run_check:
+            checked[route], route.look_due = now, True
+            self._schedule.wake(route)
+        self._checked_at = checked
+        return self._timings.between_idle_run_checks
 
     def _serve(self) -> None:
         while route := self._schedule.take():
@@ -147,5 +156,5 @@ class DeliveryWorkers:
         return route.retry_at - now
 
     def _delay(self, failures: int) -> float:
-        longest = _LONGEST_RETRY if self._hurried_since is None else _LONGEST_RETRY_IN_A_HURRY
-        return min(longest, _FIRST_RETRY * 2.0 ** min(failures, 10)) * random.uniform(0.5, 1.0)
+        pause, in_a_hurry = self._timings.tracker_retry.pause(failures), self._hurried_since
+        return min(pause, self._timings.tracker_retry_in_a_hurry) if in_a_hurry else pause

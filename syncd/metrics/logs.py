@@ -9,8 +9,8 @@ from typing import BinaryIO
 
 from blake3 import blake3
 
-from syncd.base.linux import has_writer
 from syncd.capture.trial import Stamp
+from syncd.capture.writers import Writers
 from syncd.metrics.readers.plugin_errors import naming_the_plugin
 from syncd.metrics.readers.protocol import Batch, Reader, ReadRequest
 from syncd.metrics.records import Bookmark
@@ -23,15 +23,18 @@ _GUARDED_BYTES = 2 * 1024 * 1024
 class Log:
     """One open log."""
 
-    def __init__(self, file: BinaryIO, path: str, reader: Reader, step_key: str | None) -> None:
+    def __init__(
+        self, file: BinaryIO, directory: Path, path: str, reader: Reader, step_key: str | None
+    ) -> None:
         self._file = file
+        self._directory = directory
         self._path = path
         self._reader = reader
         self._step_key = step_key
         self.stamp = Stamp.of(os.fstat(file.fileno()))
 
-    def has_writer(self) -> bool | None:
-        return has_writer(self._file.fileno())
+    def has_writer(self, writers: Writers) -> bool | None:
+        return writers.has_writer(self._directory / self._path, self._file.fileno())
 
     def extends(self, bookmark: Bookmark) -> bool:
         """Whether the log still starts with what was read from it."""
@@ -69,6 +72,6 @@ def open_log(directory: Path, path: str, reader: Reader, step_key: str | None) -
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             raise FileNotFoundError(path)
         with open(descriptor, "rb", buffering=0, closefd=False) as file:
-            yield Log(file, path, reader, step_key)
+            yield Log(file, directory.absolute(), path, reader, step_key)
     finally:
         os.close(descriptor)

@@ -1,6 +1,6 @@
 """One sender a run: who may write, and when.
 
-A sender writes only within `LEASE` seconds of seeing its own claim on the run. So whoever replaces
+A sender writes only within a lease of seeing its own claim on the run. So whoever replaces
 a claim need only wait that long, plus the time that writes stay in flight, to be alone.
 """
 
@@ -9,13 +9,11 @@ import time
 from syncd.metrics.cursor import RunCursor
 from syncd.metrics.protocol import Claim
 
-LEASE = 2.0
-ABANDONED_AFTER = 15.0
-
 
 class Ownership:
-    def __init__(self, node: str, cursor: RunCursor) -> None:
+    def __init__(self, node: str, cursor: RunCursor, abandoned_after: float) -> None:
         self._node = node
+        self._abandoned_after = abandoned_after
         self._cursor = cursor
         self._stuck: tuple[int, float] | None = None
 
@@ -51,4 +49,4 @@ class Ownership:
             return None
         if self._stuck is None or self._stuck[0] != cursor.length:
             self._stuck = (cursor.length, time.monotonic())
-        return max(0.0, self._stuck[1] + ABANDONED_AFTER - time.monotonic())
+        return max(0.0, self._stuck[1] + self._abandoned_after - time.monotonic())

@@ -9,26 +9,28 @@ from typing import Literal
 
 from syncd.base.redaction import redact
 from syncd.base.schedule import Schedule
+from syncd.base.threads import POLL_SECONDS, spawn
+from syncd.base.timing import Deadline, Timings
 from syncd.capture.trial import Trial
+from syncd.capture.writers import Writers
 from syncd.errors import SyncdError
 from syncd.metrics.delivery import Route
 from syncd.metrics.identity import Experiment, run_key
 from syncd.metrics.journal import JournalError
-from syncd.metrics.protocol import Checkpoint, State
+from syncd.metrics.protocol import Checkpoint
 from syncd.metrics.readers import Catalog, describe
 from syncd.metrics.routing import Router
-from syncd.metrics.status import RunPlan, RunStatus, problems_of, status_of
+from syncd.metrics.status import RunPlan, problems_of, status_of
 from syncd.metrics.tailer import Event, Tailer, TailerOptions, run_name
 from syncd.metrics.trackers import create_trackers
 from syncd.metrics.trial_journal import TrialJournal
+from syncd.status import RunStatus, State
 
 log = logging.getLogger(__name__)
 
 _Work = Tailer | TrialJournal | Literal["start"]
 
-_POLL_SECONDS = 0.02
 _RETRY_SECONDS = 1.0
-_CLOSE_SECONDS = 5.0
 
 
 class MetricsPipeline:
@@ -36,7 +38,7 @@ class MetricsPipeline:
 
     `experiment` never blocks, and gives None while the answer is not known; rows wait till then.
     Without it, a trial is known by the root's path and its first row. All methods may be called
-    from any thread, and only `drain` waits for a tracker.
+    from any thread, and only `flush` and `drain` wait for a tracker.
     """
 
     def __init__(
@@ -50,14 +52,18 @@ class MetricsPipeline:
         step_key: str | None = None,
         single_run: bool = False,
         settle: float = 2.0,
+        timings: Timings = Timings(),  # noqa: B008 - it is frozen
     ) -> None:
         self._directory = state_dir.absolute() / "metrics"
         self._trackers = create_trackers(trackers, self._directory)
         self._experiment = experiment or (lambda: Experiment(str(root.resolve()), root.name))
-        self._options = TailerOptions(catalog, step_key, single_run, settle, experiment is None)
+        self._options = TailerOptions(
+            catalog, step_key, single_run, settle, Writers(root), experiment is None
+        )
+        self._timings = timings
         self._tailers: dict[str, Tailer] = {}
         self._schedule: Schedule[_Work] = Schedule()
-        self._reader = threading.Thread(target=self._read, name="syncd-reader", daemon=True)
+        self._reader: threading.Thread | None = None
         self._router: Router | None = None
         self._troubles: dict[_Work, str] = {}
         self._earlier_progress = 0
@@ -70,19 +76,16 @@ class MetricsPipeline:
                     "with neither --to nor --experiment, a run can be continued only at this path"
                 )
             self._schedule.wake("start")
-            self._reader.start()
+            self._reader = spawn("reader", self._read)
 
     def close(self) -> None:
         """Stop within seconds, whatever the trackers do. Call `drain` first to lose no time."""
         self._schedule.close()
-        deadline = time.monotonic() + _CLOSE_SECONDS
-        closers = [threading.Thread(target=each.close, daemon=True) for each in self._trackers]
-        if self._reader.is_alive():
-            self._reader.join(_CLOSE_SECONDS / 2)
-        for closer in closers:
-            closer.start()
-        for closer in closers:
-            closer.join(max(0.0, deadline - time.monotonic()))
+        deadline = Deadline(self._timings.close)
+        if self._reader:
+            self._reader.join(self._timings.close / 2)
+        for closer in [spawn("close", tracker.close) for tracker in self._trackers]:
+            closer.join(deadline.left)
 
     def observe(self, trial: Trial) -> None:
         """The trial's files may have changed."""
@@ -120,6 +123,12 @@ class MetricsPipeline:
         done = sum(route.sender.cursor.confirmations + route.completions for route in routes)
         return self._earlier_progress + done
 
+    def flush(self, deadline: Deadline) -> Callable[[], bool]:
+        """Drain while that makes progress. Returns the test of when to give up, for more drains."""
+        give_up = deadline.or_stalled(lambda: self.progress, self._timings.without_progress)
+        self.drain(give_up)
+        return give_up
+
     def drain(self, should_stop: Callable[[], bool]) -> bool:
         """Wait until every tracker shows all that is written now, and tell whether they do.
 
@@ -127,7 +136,7 @@ class MetricsPipeline:
         """
         if not self._trackers:
             return True
-        while not self._draining.acquire(timeout=_POLL_SECONDS):
+        while not self._draining.acquire(timeout=POLL_SECONDS):
             if should_stop():
                 return False
         try:
@@ -218,7 +227,7 @@ class MetricsPipeline:
                 return False
             if self._router is None and self._troubles and not tailers:
                 break
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
         return True
 
     def _deliver(self, should_stop: Callable[[], bool]) -> bool:
@@ -247,7 +256,7 @@ class MetricsPipeline:
             while waiting := [route for route in waiting if not is_over(route)]:
                 if should_stop() or self._router is not router:
                     return False
-                time.sleep(_POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
         finally:
             for delivery in router.deliveries:
                 delivery.hurry(None)
@@ -289,7 +298,9 @@ class MetricsPipeline:
                 tailer.detach()
                 self._schedule.wake(tailer)
         if self._router is None and (experiment := self._experiment()):
-            router = Router(self._directory, experiment, self._trackers, self._schedule.wake)
+            router = Router(
+                self._directory, experiment, self._trackers, self._timings, self._schedule.wake
+            )
             try:
                 for trial_journal in router.trial_journals.all():
                     router.offer(trial_journal, only_pending=True)

@@ -12,8 +12,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from syncd.errors import TrackerError
-
-State = Literal["running", "paused", "finished", "failed"]
+from syncd.status import State
 
 
 class TrackerDeniedError(TrackerError):

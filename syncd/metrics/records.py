@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from syncd.metrics.protocol import Claim, Details, State
+from syncd.metrics.protocol import Claim, Details
+from syncd.status import State
 
 
 class StoredRow(Struct, frozen=True, array_like=True):

@@ -1,4 +1,4 @@
-"""One journal at work: its trial_journals, and a delivery for each tracker."""
+"""Routes the trials of one journal to the delivery workers of each tracker."""
 
 import contextlib
 import shutil
@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from syncd.base.sqlite import discard_database
+from syncd.base.timing import Timings
 from syncd.metrics.delivery import DeliveryWorkers, Route
 from syncd.metrics.identity import Experiment, digest, run_key
 from syncd.metrics.journal import Journal, JournalError
@@ -16,7 +17,6 @@ from syncd.metrics.sender import Sender, address_of
 from syncd.metrics.trial_journal import TrialJournal, TrialJournals
 
 PRUNE_ABOVE = 256 * 1024 * 1024
-PRUNE_EVERY = 10.0
 STOP_READING_ABOVE = 4 * 1024 * 1024 * 1024
 FREE_SPACE_FLOOR = 64 * 1024 * 1024
 _UNUSED_JOURNAL_SECONDS = 30 * 24 * 3600
@@ -30,6 +30,7 @@ class Router:
         directory: Path,
         experiment: Experiment,
         trackers: Sequence[Tracker],
+        timings: Timings,
         on_request: Callable[[TrialJournal], None],
     ) -> None:
         # A journal for each experiment, or a root that is used again would pass on its old rows.
@@ -42,8 +43,9 @@ class Router:
             self.close()
             raise
         _discard_unused(directory, keep=self.journal.path)
-        self.deliveries = [DeliveryWorkers(tracker, on_request) for tracker in trackers]
+        self.deliveries = [DeliveryWorkers(tracker, timings, on_request) for tracker in trackers]
         self._experiment = experiment
+        self._timings = timings
         self._pruned_at = 0.0
         self._offered: dict[TrialJournal, object] = {}
 
@@ -68,7 +70,7 @@ class Router:
         for delivery in self.deliveries:
             if trial_journal not in delivery.routes:
                 key = run_key(self._experiment, record.identity)
-                sender = Sender(trial_journal, delivery.tracker, key, self._node)
+                sender = Sender(trial_journal, delivery.tracker, key, self._node, self._timings)
                 if only_pending and not sender.cursor.pending:
                     continue
                 delivery.add(sender)
@@ -80,7 +82,7 @@ class Router:
         """Raise unless more rows may be journaled. Those that may not are still in their logs."""
         scarce = shutil.disk_usage(self.journal.path.parent).free < FREE_SPACE_FLOOR
         crowded = scarce or self.journal.size() > PRUNE_ABOVE
-        if crowded and time.monotonic() - self._pruned_at >= PRUNE_EVERY:
+        if crowded and time.monotonic() - self._pruned_at >= self._timings.journal_prune:
             self._prune()
         size = self.journal.size()
         if size > (min(PRUNE_ABOVE, FREE_SPACE_FLOOR // 8) if scarce else STOP_READING_ABOVE):

@@ -10,12 +10,13 @@ import time
 
 from msgspec.structs import replace
 
+from syncd.base.timing import Timings
 from syncd.errors import TrackerError
 from syncd.metrics.cursor import RunCursor
 from syncd.metrics.identity import digest
 from syncd.metrics.journal import PendingRow
 from syncd.metrics.media import with_media
-from syncd.metrics.ownership import LEASE, Ownership
+from syncd.metrics.ownership import Ownership
 from syncd.metrics.protocol import (
     Details,
     Receipt,
@@ -24,17 +25,14 @@ from syncd.metrics.protocol import (
     Run,
     RunLostError,
     RunView,
-    State,
     Tracker,
     TrackerDeniedError,
 )
 from syncd.metrics.trial_journal import TrialJournal
+from syncd.status import State
 
 log = logging.getLogger(__name__)
 
-STALLED_AFTER = 20.0
-_CONFIRM_EVERY = 10.0
-_CONFIRM_EVERY_IN_A_HURRY = 0.5
 _LONGEST_READ_LAG = 120.0
 _MOST_ROWS_IN_FLIGHT = 4000
 _SOON = 0.02
@@ -49,7 +47,9 @@ def address_of(tracker: Tracker, key: str) -> str:
 class Sender:
     """One thread at a time calls `turn`. Any may read the public attributes."""
 
-    def __init__(self, trial_journal: TrialJournal, tracker: Tracker, key: str, node: str) -> None:
+    def __init__(
+        self, trial_journal: TrialJournal, tracker: Tracker, key: str, node: str, timings: Timings
+    ) -> None:
         self.trial_journal = trial_journal
         self.tracker = tracker
         self.cursor = RunCursor(trial_journal, address_of(tracker, key))
@@ -58,7 +58,8 @@ class Sender:
         self.confirmed_at = 0.0
 
         self._key = key
-        self._ownership = Ownership(node, self.cursor)
+        self._ownership = Ownership(node, self.cursor, timings.claim_abandoned)
+        self._timings = timings
         self._run: Run | None = None
         self._view = RunView()
         self._inspected_at = 0.0
@@ -86,18 +87,22 @@ class Sender:
         """
         run = self._run or self._open()
         hurried = hurried_since is not None or self.trial_journal.record.state in _ENDS
-        pace = _CONFIRM_EVERY_IN_A_HURRY if hurried or self._is_full() else _CONFIRM_EVERY
+        pace = (
+            self._timings.confirm_in_a_hurry
+            if hurried or self._is_full()
+            else self._timings.confirm
+        )
         if (wait := self._quiet_until - time.monotonic()) > 0:
             return wait
         age = time.monotonic() - self.confirmed_at
         if self.confirmed_at <= (hurried_since or 0.0) or (age >= pace and self._expects_news()):
             self._confirm(run)
         if not self._source_is_agreed():
-            return LEASE  # the reading thread wakes us sooner
+            return self._timings.lease  # the reading thread wakes us sooner
         self.cursor.advance()
         if not self._has_work():
             return 0.0 if self._audit(run, hurried_since) else None
-        if time.monotonic() - self._inspected_at > LEASE:
+        if time.monotonic() - self._inspected_at > self._timings.lease:
             self._inspect(run)
         if self.displaced and self._takeovers == self.trial_journal.takeovers:
             wait_to_return = self._ownership.may_return_in()
@@ -191,8 +196,13 @@ class Sender:
             self._lagging_since = None
         elif self._lagging_since is None:
             self._lagging_since = now
-        if self._flying and now - self._waiting_since > STALLED_AFTER and not self._is_lagging():
-            raise TrackerError(f"it does not show rows that were sent {STALLED_AFTER:.0f} s ago")
+        if (
+            self._flying
+            and now - self._waiting_since > self._timings.rows_stalled
+            and not self._is_lagging()
+        ):
+            seconds = self._timings.rows_stalled
+            raise TrackerError(f"it does not show rows that were sent {seconds:.0f} s ago")
 
     def _is_lagging(self) -> bool:
         """Whether the tracker has rows that it does not show yet, which ours might overwrite."""
@@ -259,7 +269,7 @@ class Sender:
             run.claim(claim)
             self.confirmed_at = 0.0
             if shown and not self._ownership.holds(shown) and self.tracker.lag:
-                self._quiet_until = time.monotonic() + LEASE + self.tracker.lag
+                self._quiet_until = time.monotonic() + self._timings.lease + self.tracker.lag
                 if self._taken_over_at is None:
                     self._taken_over_at = self.cursor.saved.length
                 else:
@@ -281,7 +291,10 @@ class Sender:
             return False
         told, when = self._told
         if told == details.fingerprint:
-            if now - when > STALLED_AFTER and self._inspected_at > when + STALLED_AFTER:
+            if (
+                now - when > self._timings.rows_stalled
+                and self._inspected_at > when + self._timings.rows_stalled
+            ):
                 raise TrackerError("it does not show the config and state that were sent")
             return False
         run.update(details)
@@ -341,7 +354,7 @@ class Sender:
             run.note(self.trial_journal.journal.checkpoint(self.trial_journal.number, number))
         except TrackerError:
             # Failing drops the rows in flight, so let them through before the next try.
-            self._note_again_at = time.monotonic() + _CONFIRM_EVERY
+            self._note_again_at = time.monotonic() + self._timings.confirm
             raise
         self.cursor.change(checkpoints=number)
         self.cursor.confirmations += 1

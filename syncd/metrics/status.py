@@ -3,30 +3,7 @@
 from msgspec import Struct
 
 from syncd.metrics.delivery import Route
-from syncd.metrics.protocol import State
-
-
-class RunStatus(Struct, frozen=True):
-    """One trial at one tracker."""
-
-    tracker: str
-
-    url: str | None = None
-    """None until the run has been found or created."""
-
-    delivered: int = 0
-    pending: int = 0
-    refused: int = 0
-    skipped_lines: int = 0
-    displaced: bool = False
-    error: str | None = None
-
-    first_step: int | None = None
-    last_step: int | None = None
-    """The steps of the current attempt."""
-
-    state: State | None = None
-    """The trial's, if anyone has said."""
+from syncd.status import RunStatus
 
 
 class RunPlan(Struct, frozen=True):

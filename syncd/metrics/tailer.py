@@ -13,15 +13,17 @@ from typing import Literal
 from msgspec.structs import replace
 
 from syncd.capture.trial import Stamp, Trial
+from syncd.capture.writers import Writers
 from syncd.errors import SyncdError
 from syncd.metrics.identity import content_of, digest
 from syncd.metrics.journal import JournalError
 from syncd.metrics.logs import Log, open_log
-from syncd.metrics.protocol import Checkpoint, Details, State
+from syncd.metrics.protocol import Checkpoint, Details
 from syncd.metrics.readers import Catalog, Description, Source, Sources, describe
 from syncd.metrics.readers.protocol import Batch, Record
 from syncd.metrics.records import Bookmark
 from syncd.metrics.trial_journal import TrialJournal, TrialJournals
+from syncd.status import State
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class TailerOptions:
     step_key: str | None
     single_run: bool
     settle: float
+    writers: Writers
 
     anonymous: bool
     """There is no experiment, so a trial is known by its path and its first row."""
@@ -272,7 +275,7 @@ class Tailer:
         if bookmark.offset < opened.stamp.size:
             if not self._settled(opened, path):
                 return "settling"
-            if opened.has_writer():
+            if opened.has_writer(self._options.writers):
                 return "read"
             if (found := opened.read(bookmark, closed=True)) is None:
                 return "settling"
@@ -283,7 +286,7 @@ class Tailer:
         return "read"
 
     def _at_rest(self, opened: Log, path: str) -> bool:
-        return opened.has_writer() is False or self._settled(opened, path)
+        return opened.has_writer(self._options.writers) is False or self._settled(opened, path)
 
     def _settled(self, opened: Log, path: str) -> bool:
         # The file's own time may come from another host's clock, and lie in the future.

@@ -1,6 +1,5 @@
 """Turns tracker URLs into trackers."""
 
-import difflib
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -8,6 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from syncd.base import registry
+from syncd.base.words import closest
 from syncd.errors import SyncdError, UsageError
 from syncd.metrics.identity import digest
 from syncd.metrics.protocol import Tracker, TrackerUrl
@@ -60,11 +60,11 @@ def _parse(url: str) -> TrackerUrl:
     scheme, separator, rest = url.partition("://")
     known = registry.names("syncd.trackers")
     if not separator or scheme not in known:
-        guesses = difflib.get_close_matches(scheme.partition(":")[0].lower(), known, n=1)
+        guess = closest(scheme.partition(":")[0].lower(), known, 0.6)
         raise UsageError(
             f"{url} is not the URL of a tracker",
-            f"did you mean {guesses[0]}://{rest or '...'}?"
-            if guesses
+            f"did you mean {guess}://{rest or '...'}?"
+            if guess
             else f"start it with {' or '.join(f'{name}://' for name in known)}",
         )
     # Not urllib's parser: it takes "+" for a space, which breaks postgresql+psycopg://.

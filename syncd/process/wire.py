@@ -1,32 +1,26 @@
-"""What a supervisor and its daemon say to each other: one JSON object a line.
-
-The supervisor sends `start`, then numbered orders. The daemon answers an order with `done` once
-a successor need not hear it again, says `alive` each second, and sends its `status` once it is
-hurried. Deadlines are monotonic times, which the processes of one host share.
-"""
+"""The encoding of messages. An empty line is a heartbeat."""
 
 import json
 import os
 from typing import Any
 
-Message = dict[str, Any]
+import msgspec
 
 HEARTBEAT_SECONDS = 1.0
 
 
-def encode(message: Message) -> bytes:
-    # The standard encoder, because it can write the names that are not UTF-8.
-    return json.dumps(message, default=_as_text).encode() + b"\n"
+def encode(message: object) -> bytes:
+    # The standard library's JSON keeps NaN, and names that are not UTF-8.
+    return json.dumps(msgspec.to_builtins(message, enc_hook=_as_text)).encode() + b"\n"
 
 
-def _as_text(option: object) -> str:
-    return os.fspath(option) if isinstance(option, os.PathLike) else str(option)
-
-
-def decode(line: bytes) -> Message | None:
-    """None for a line that is cut short, or that something printed while Python started."""
+def decode(line: bytes | bytearray, kind: Any) -> Any:
+    """None for a heartbeat, a line that is cut short, or one printed while Python started."""
     try:
-        message = json.loads(line)
-    except ValueError:
+        return msgspec.convert(json.loads(line), kind)
+    except (ValueError, msgspec.ValidationError):
         return None
-    return message if isinstance(message, dict) and "kind" in message else None
+
+
+def _as_text(value: object) -> str:
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

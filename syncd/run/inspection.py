@@ -6,18 +6,20 @@ import time
 from collections.abc import Iterator, Mapping
 
 from syncd.base import linux
-from syncd.capture.capturer import Capture
-from syncd.capture.completeness import EmptyCheckpointError, History, OnlyLostFilesError
-from syncd.capture.recognition import series_of
-from syncd.capture.root import VanishedError, is_under
+from syncd.base.paths import is_under, parent_of
+from syncd.capture.capturer import Capture, Capturer
+from syncd.capture.checkpoints.evidence import Finding
+from syncd.capture.checkpoints.resume import is_to_resume
+from syncd.capture.readiness import Cause, NotReadyError
+from syncd.capture.root import VanishedError
+from syncd.capture.scanner import Scanner
 from syncd.capture.view import Item, Role, TrialView
-from syncd.capture.writers import NotReadyError
-from syncd.daemon.components import Components
-from syncd.run.resumption import is_to_resume
+from syncd.config.settings import Settings
 from syncd.snapshotter import writer_name
-from syncd.snapshotter.pointers import Pointers
+from syncd.snapshotter.lineage import Lineage
 from syncd.snapshotter.stored import Stored
 from syncd.snapshotter.upload import has_the_same_bytes, is_older
+from syncd.snapshotter.uploads import read_captured_pointer
 from syncd.store import Directory, Entry, File
 
 _ROUNDS = 3
@@ -28,7 +30,9 @@ _FORKED = "was written here after another node had taken the trial over"
 class Inspection:
     """`stored` is None if there is no store, or nothing in it."""
 
-    def __init__(self, parts: Components, stored: Stored | None) -> None:
+    def __init__(
+        self, settings: Settings, scanner: Scanner, capturer: Capturer, stored: Stored | None
+    ) -> None:
         self.misleading: dict[str, str] = {}
         """By path: why, worded to follow it."""
         self.undecided: set[str] = set()
@@ -37,19 +41,23 @@ class Inspection:
         """Checkpoints of several ranks, of which this node has only its own files."""
         self.unknown_to_others: set[str] = set()
         """Those of `misleading` that may be sound, but that the other ranks cannot know of."""
-        self._rank = parts.settings.node_rank
-        self._writer = writer_name(parts.settings.root, self._rank)
-        self._has_ranks = parts.settings.nodes > 1
-        self._capturer, self._stored = parts.capturer, stored
+        self._rank = settings.node_rank
+        self._writer = writer_name(settings.root, self._rank)
+        self._has_ranks = settings.nodes > 1
+        self._capturer, self._stored = capturer, stored
         self._named: dict[str, list[str]] = {}
-        parts.scanner.scan(full=True)
-        self._views = parts.scanner.views
-        self._written = {inode for _, inode in linux.files_open_for_writing(parts.settings.root)}
+        scanner.scan(full=True)
+        self._views = scanner.views
+        self._lineage = Lineage(capturer.kinds, stored, scanner.root, self._views)
+        self._written = {inode for _, inode in linux.files_open_for_writing(settings.root)}
         items = [(view, item) for view in self._views.values() for item in view.items()]
         self._judge_all(items)
         for view in self._views.values():
             self.misleading |= dict(self._overtaken_checkpoints(view))
         self.misleading.update(self._dangling_pointers())
+        for _, item in items:  # sibling files go together
+            if why := self.misleading.get(item.path):
+                self.misleading |= dict.fromkeys(item.tops, why)
 
     def _judge_all(self, items: list[tuple[TrialView, Item]]) -> None:
         """All that has to settle does so at the same time."""
@@ -71,9 +79,9 @@ class Inspection:
 
     def _objection(self, view: TrialView, item: Item) -> str | None:
         old = self._stored_entries(item)
-        if old and isinstance(old[item.path], Directory) != item.is_directory:
+        if item.path in old and isinstance(old[item.path], Directory) != item.is_directory:
             return "is in the way of the stored version"
-        must_be_whole = item.role in {Role.CHECKPOINT, Role.POINTER, Role.LINK}
+        must_be_whole = item.is_urgent or item.role is Role.LINK
         if item.role is Role.DIRECTORY or _is_as_stored(item, old) or not (old or must_be_whole):
             return None
         if any(stamp.inode in self._written for stamp in item.stamps.values()):
@@ -83,21 +91,19 @@ class Inspection:
             return self._objection_among_ranks(item, old)
         try:
             return self._objection_to_content(view, item, old)
-        except OnlyLostFilesError:
-            return "has lost files that its stored version has"
         except NotReadyError as error:
             if error.ready_in is not None:
                 raise
             # An empty checkpoint/ or best/ may have been made for the trainer to fill.
-            is_a_place = isinstance(error, EmptyCheckpointError) and self._step(item) is None
-            return None if is_a_place else error.reason
+            is_a_place = error.cause is Cause.EMPTY and item.step is None
+            return None if is_a_place else error.reason.partition("; if it is")[0]
 
     def _objection_among_ranks(self, item: Item, old: Mapping[str, Entry]) -> str | None:
         """All ranks must resume from the same bytes, and the store is all that they share."""
         if old and _local_files(item).items() <= _stored_files(old).items():
             self.parts_of_stored.add(item.path)
             return None
-        if not old and not (item.size and is_to_resume(item.path, self._step(item))):
+        if not old and not (item.size and is_to_resume(item.path, item.step)):
             self.undecided.add(item.path)
             return None
         self.unknown_to_others.add(item.path)
@@ -108,12 +114,17 @@ class Inspection:
     ) -> str | None:
         capture = self._open(view, item, old)
         try:
+            if capture.finding is Finding.STUB:
+                self.undecided.add(item.path)
+                return None
+            if capture.finding is Finding.STORED_IS_BETTER:
+                return "has lost files that its stored version has"
             why = self._staleness(view, capture, old) if old else None
             if why and not has_the_same_bytes(capture, old):
                 return why
             if item.role in {Role.POINTER, Role.LINK}:
-                pointers = Pointers(self._capturer.kinds)
-                self._named[item.path] = pointers.named_by(item, capture, self._views)
+                pointer = read_captured_pointer(capture, self._lineage)
+                self._named[item.path] = pointer.named if pointer.is_binding else []
             return None
         finally:
             self._capturer.release(capture)
@@ -123,30 +134,18 @@ class Inspection:
             return _STALE
         # A node that was displaced may have trained on, so its later times prove nothing.
         owner = self._stored.trial(view.directory).owners.get(self._rank) if self._stored else None
-        is_displaced = owner is not None and self._writer in owner.former
+        is_displaced = owner is not None and owner.has_displaced(self._writer)
         writers = {entry.writer for entry in old.values() if not isinstance(entry, Directory)}
         is_forked = is_displaced and writers - {self._writer} and not capture.extends_stored
         return _FORKED if is_forked else None
 
     def _open(self, view: TrialView, item: Item, old: Mapping[str, Entry]) -> Capture:
-        if item.is_directory:
-            return self._capturer.open_checkpoint(item, view.listings, self._history(view, item))
+        if item.role is Role.CHECKPOINT:
+            beside = view.listings[parent_of(item.path)]
+            return self._capturer.open_checkpoint(item, beside, self._lineage.history(item))
         if item.role is Role.LOG and isinstance(log := old.get(item.path), File):
             return self._capturer.open_log(item.path, log.size, log.content.is_prefix_of)
         return self._capturer.open(item)
-
-    def _history(self, view: TrialView, item: Item) -> History:
-        if not (stored := self._stored):
-            return History({})
-        own = {name: (f.size, f.mtime_ns) for name, f in stored.files_in(item.path).items()}
-        earlier = [
-            (other.step, path)
-            for path, other in stored.checkpoints(view.directory).items()
-            if series_of(path) == series_of(item.path)
-            and other.step is not None
-            and other.step < (self._step(item) or 0)
-        ]
-        return History(own, stored.files_in(max(earlier)[1]) if earlier else ())
 
     def _overtaken_checkpoints(self, view: TrialView) -> Iterator[tuple[str, str]]:
         """Those that the trial went on without. The stored logs lack their steps."""
@@ -159,7 +158,7 @@ class Inspection:
             if item.role is not Role.CHECKPOINT or item.path in {*self.misleading, *self.undecided}:
                 continue
             old = self._stored_entries(item)
-            is_the_trainers = bool(old) or self._step(item) is not None
+            is_the_trainers = bool(old) or item.step is not None
             is_earlier = all(stamp.mtime_ns < went_on_ns for stamp in item.stamps.values())
             if is_the_trainers and is_earlier and not _is_as_stored(item, old):
                 yield item.path, "is not what the trial went on from elsewhere"
@@ -170,14 +169,8 @@ class Inspection:
             if gone := [path for path in lost if any(is_under(name, path) for name in named)]:
                 yield pointer, f"names {gone[0]}, which is not whole"
 
-    def _step(self, item: Item) -> int | None:
-        return self._capturer.kinds.step(item.kind, item.path)
-
     def _stored_entries(self, item: Item) -> dict[str, Entry]:
-        if not self._stored or not (entry := self._stored.entry(item.path)):
-            return {}
-        is_a_tree = item.role is Role.CHECKPOINT
-        return self._stored.subtree(item.path) if is_a_tree else {item.path: entry}
+        return self._stored.entries_of(item) if self._stored else {}
 
 
 def _is_as_stored(item: Item, old: Mapping[str, Entry]) -> bool:

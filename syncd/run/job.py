@@ -1,29 +1,26 @@
 """`syncd run`: prepare the root, run the command beside a daemon, and drain."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 import os
-import resource
 import signal
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from syncd.base import linux
 from syncd.base.grace import Grace
+from syncd.base.threads import in_thread
+from syncd.base.timing import Backoff, Deadline
+from syncd.capture.checkpoints.endings import Ending
 from syncd.config.settings import Settings
-from syncd.daemon.components import Components
-from syncd.daemon.handover import take_lock
-from syncd.daemon.summary import sum_up
-from syncd.daemon.supervised import JobDaemon
+from syncd.daemon.state import take_lock
+from syncd.daemon.supervised import DaemonProcess
 from syncd.errors import SyncdError, UsageError
-from syncd.metrics import State
 from syncd.run import subreaper as subreaper
 from syncd.run.command import Command, fingerprint
 from syncd.run.own_tracking import require_tracker, run_variables
@@ -31,6 +28,7 @@ from syncd.run.preparation import Attempt, Preparation
 from syncd.run.resumption import ResumeCheck
 from syncd.run.signals import ENDING, WARNING, Signal, Signals
 from syncd.run.trials import CommandTrials
+from syncd.status import State
 
 T = TypeVar("T")
 ShowProgress = Callable[[str, Callable[[], tuple[int, int]]], AbstractContextManager[None]]
@@ -39,7 +37,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _IDLE_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 60.0
+_RESTARTS = Backoff(1, 60)
 _HEALTHY_SECONDS = 600.0
 _SECONDS_TO_RECORD_AN_ATTEMPT = 15.0
 _SECONDS_FOR_THE_OTHER_RANKS = 20.0
@@ -74,9 +72,9 @@ class Job:
             raise UsageError("with --nodes the ranks need a store to agree through", remedy)
         self._arguments, self._signals, self._show_progress = arguments, signals, show_progress
         self._environment = {k: v for k, v in os.environ.items() if k not in _FOR_THE_DAEMON_ALONE}
-        self._daemon = JobDaemon(settings.root, **{**options, "single_run": True})
-        self._components = _parts_for(self._daemon.settings)
-        self._preparation = Preparation(self._components, fingerprint(arguments))
+        self._daemon = DaemonProcess(settings.root, **{**options, "single_run": True})
+        _create(settings.root)
+        self._preparation = Preparation(self._daemon.settings, fingerprint(arguments))
         self._command: Command | None = None
         self._code = 0
         self._ending: int | None = None
@@ -86,7 +84,7 @@ class Job:
 
     def run(self) -> int:
         """The exit code."""
-        subreaper.adopt_orphans()
+        linux.adopt_orphans()
         try:
             with self._show_progress("restoring", lambda: self._preparation.progress):
                 attempt, trials = self._unless_interrupted(self._prepare)
@@ -105,7 +103,7 @@ class Job:
         return self._code or (0 if is_safe else 1)
 
     def _prepare(self) -> tuple[Attempt, CommandTrials]:
-        lock = take_lock(self._components.state_dir)  # no other syncd may be at work in the root
+        lock = take_lock(self._preparation.state_dir)  # no other syncd may be at work in the root
         try:
             attempt = self._preparation.first()
         finally:
@@ -113,19 +111,20 @@ class Job:
         if self._settings.trainer_tracks and not self._settings.node_rank:
             self._environment |= run_variables(self._settings, self._preparation.experiment)
         self._daemon.start()
-        return attempt, CommandTrials(self._components, self._preparation.since_ns)
+        return attempt, self._preparation.trials()
 
     def _run_attempts(self, attempt: Attempt, trials: CommandTrials) -> None:
-        pause, restarts = 1.0, self._settings.max_restarts
+        in_a_row, restarts = 0, self._settings.max_restarts
         while True:
-            started = time.monotonic()
+            healthy = Deadline(_HEALTHY_SECONDS)
             self._run_attempt(attempt, trials)
             if not self._code or self._was_interrupted() or not restarts:
                 return
-            pause = 1.0 if time.monotonic() - started > _HEALTHY_SECONDS else pause
+            in_a_row = 1 if healthy.is_over() else in_a_row + 1
+            pause = _RESTARTS.pause(in_a_row)
             log.warning("the command failed with %d; starting it again in %g s", self._code, pause)
             attempt = self._unless_interrupted(partial(self._prepare_again, attempt, pause))
-            pause, restarts = min(2 * pause, _LONGEST_PAUSE_SECONDS), restarts - 1
+            restarts -= 1
 
     def _prepare_again(self, failed: Attempt, pause: float) -> Attempt:
         assert self._command
@@ -141,24 +140,34 @@ class Job:
 
     def _store_own_parts(self) -> None:
         """A part waits for rank 0 to announce its checkpoint, and is moved aside if left."""
-        deadline = time.monotonic() + _SECONDS_FOR_THE_OTHER_RANKS
-        while self._daemon.flush().waiting and time.monotonic() < deadline:
+        deadline = Deadline(_SECONDS_FOR_THE_OTHER_RANKS)
+        while self._daemon.flush(deadline.left).waiting and not deadline.is_over():
             time.sleep(_IDLE_SECONDS)
 
     def _run_attempt(self, attempt: Attempt, trials: CommandTrials) -> None:
         check = self._unless_interrupted(lambda: self._begin(attempt, trials))
         point = attempt.resume_from
-        resume_from = str(self._settings.root / point.path) if point else ""
-        log.info("attempt %d, from %s", attempt.number, point.path if point else "no checkpoint")
+        resume_from = str(self._settings.root / point.target) if point else ""
+        log.info("attempt %d, from %s", attempt.number, point.target if point else "no checkpoint")
         variables = {"SYNCD_ATTEMPT": str(attempt.number), "SYNCD_RESUME_FROM": resume_from}
+        began_ns = time.time_ns()
         self._command = command = Command(self._arguments, self._environment | variables)
         with check.watching() if check else contextlib.nullcontext():
             self._wait_for(command)
+            # An exit of 0 after a signal may be that of a handler, in the middle of a save.
+            if self._code or not self._was_interrupted():
+                ending = (
+                    Ending.death(self._settings.settle)
+                    if self._code
+                    else Ending.now("well", began_ns)
+                )
+                self._daemon.note_ending(ending)
+                self._preparation.note_ending(ending)
 
     def _begin(self, attempt: Attempt, trials: CommandTrials) -> ResumeCheck | None:
         for trial in trials.now():
             self._daemon.begin_attempt(trial)
-        check = attempt.resume_from and ResumeCheck(self._components, attempt.resume_from)
+        check = attempt.resume_from and self._preparation.resume_check(attempt.resume_from)
         # Or the command's first rows would count as the last of the attempt before.
         self._daemon.wait_for_attempts(_SECONDS_TO_RECORD_AN_ATTEMPT)
         return check
@@ -184,13 +193,13 @@ class Job:
         state: State = "paused" if is_paused else "failed" if self._code else "finished"
         for trial in trials.now():
             self._daemon.announce(trial, state)
-        status = self._daemon.stop(crashed=state != "finished")
+        status = self._daemon.stop(crashed=bool(self._code))
         if not self._ending and (left := subreaper.children_in_our_session()):
             processes = ", ".join(map(str, sorted(left)))
             log.warning(
                 "the command left pid %s running, whose files are synced no more", processes
             )
-        sum_up(status)
+        status.write_to_log()
         return status.is_safe
 
     def _was_interrupted(self) -> bool:
@@ -200,15 +209,7 @@ class Job:
         return self._meanwhile(work, self._was_interrupted)
 
     def _meanwhile(self, work: Callable[[], T], give_up: Callable[[], bool]) -> T:
-        outcome: Future[T] = Future()
-
-        def do_it() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:  # noqa: BLE001 - it is raised on the main thread
-                outcome.set_exception(error)
-
-        threading.Thread(target=do_it, name="syncd-job", daemon=True).start()
+        outcome = in_thread("job", work)
         while not outcome.done():
             self._listen(_POLL_SECONDS)
             if give_up():
@@ -243,16 +244,9 @@ class Job:
         log.info("%s: finishing within %g s", signal.Signals(number).name, self._grace.seconds)
 
 
-def _parts_for(settings: Settings) -> Components:
-    """For the supervisor's own looks at the root, which this creates."""
+def _create(root: Path) -> None:
     try:
-        settings.root.mkdir(parents=True, exist_ok=True)
+        root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         remedy = "give a directory that this user can write"
-        raise UsageError(f"cannot create {settings.root}: {error.strerror}", remedy) from None
-    # Capture raises this limit, and the command must inherit the one that the user set.
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    try:
-        return Components(dataclasses.replace(settings, poll=True))
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limit)
+        raise UsageError(f"cannot create {root}: {error.strerror}", remedy) from None

@@ -4,22 +4,34 @@ import logging
 import os
 import shutil
 import tempfile
-import threading
 import time
 from collections.abc import Collection, Mapping
+from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from syncd.base.paths import ancestors
+from syncd.base.records import read_record
+from syncd.base.threads import in_thread
+from syncd.base.words import count
 from syncd.browsing.selection import selector
+from syncd.capture.checkpoints.endings import Ending
+from syncd.capture.checkpoints.resume import Head
+from syncd.capture.claims import matcher
 from syncd.capture.exclusions import ASIDE
-from syncd.capture.root import ancestors
-from syncd.capture.view import Role
-from syncd.config.units import count, format_size
-from syncd.daemon.components import Components
+from syncd.config.settings import Settings
+from syncd.config.units import format_size
+from syncd.daemon import wiring
+from syncd.daemon.reporting.report import REPORT_FILE, Report
+from syncd.daemon.state import state_directory
 from syncd.errors import SyncdError, UsageError
 from syncd.run.inspection import Inspection
-from syncd.run.resumption import ResumePoint, newest_checkpoint
+from syncd.run.resumption import ResumeCheck, ResumePoint
+from syncd.run.trials import CommandTrials
 from syncd.snapshotter import writer_name
+from syncd.snapshotter.lineage import Lineage
 from syncd.snapshotter.ranks import with_rank
 from syncd.snapshotter.ranks.staging import Staging
 from syncd.snapshotter.stored import Stored
@@ -29,6 +41,7 @@ log = logging.getLogger(__name__)
 
 _LINES_ON_WHAT_IS_MOVED = 20
 _SECONDS_OF_SILENCE = 5.0
+_BEAT_NS = 2_500_000_000
 
 
 @dataclass(frozen=True)
@@ -43,16 +56,21 @@ class DisplacedError(SyncdError):
 
 
 class Preparation:
-    def __init__(self, parts: Components, command: str) -> None:
+    def __init__(self, settings: Settings, command: str) -> None:
+        self._settings = settings = replace(settings, poll=True)
+        self.state_dir = state_directory(settings.root, settings.state)
+        self._store, self._catalog = wiring.store_for(settings), wiring.catalog_for(settings)
+        ours = wiring.own_directories(self.state_dir, self._store)
+        self._scanner, self._capturer = wiring.capture_for(settings, self._catalog, ours)
+        self._metrics = wiring.metrics_for(settings, self._catalog, self.state_dir, lambda: None)
         self.progress = (0, 0)
-        self.experiment = parts.settings.experiment
+        self.experiment = settings.experiment
         self.since_ns = time.time_ns()
         """When this command line was first run on the job."""
-        self._components = parts
-        self._root = parts.settings.root
-        self._prefix = parts.settings.trial or ""
+        self._root = settings.root
+        self._prefix = settings.trial or ""
         self._command = command
-        self._rank, self._nodes = parts.settings.node_rank, parts.settings.nodes
+        self._rank, self._nodes = settings.node_rank, settings.nodes
         self._writer_name = writer_name(self._root, self._rank)
         self._undecided: set[str] = set()
         self._to_complete: set[str] = set()
@@ -62,11 +80,22 @@ class Preparation:
         of_the_job = {} if self._rank else {"command": self._command, "since": str(self.since_ns)}
         return {_attempt_note(self._rank): str(attempt), **of_the_job}
 
+    def trials(self) -> CommandTrials:
+        return CommandTrials(self._settings, self._scanner, self._metrics, self.since_ns)
+
+    def resume_check(self, point: ResumePoint) -> ResumeCheck:
+        return ResumeCheck(self._settings, self._scanner, self._catalog, point)
+
+    def note_ending(self, ending: Ending) -> None:
+        self._capturer.endings.remember(ending)
+
     def first(self) -> Attempt:
         """Restore, and take over. A store that cannot be asked is an error."""
-        if not (store := self._components.store):
+        self._capturer.endings.load()
+        self._note_a_lost_node()
+        if not (store := self._store):
             self._tidy(None)
-            return Attempt(1, self._resume_point())
+            return Attempt(1, self._resume_point(None))
         writer = self._join(store)
         self.experiment = writer.experiment.name
         stored = Stored(writer.head, self._prefix)
@@ -78,11 +107,11 @@ class Preparation:
         if latest.snapshot.id > stored.snapshot.id + 1:  # the old owner may have gone on till now
             self._tidy(latest)
             self._restore(store, latest)
-        return Attempt(number, self._resume_point())
+        return Attempt(number, self._resume_point(latest))
 
     def after(self, failed: Attempt) -> Attempt:
         """Mend what a failed attempt left. The root has the job, so the store may be away."""
-        store, stored, moved = self._components.store, None, None
+        store, stored, moved = self._store, None, None
         if store and self._nodes > 1:  # but ranks can agree only through the store
             self._require_ownership(Stored(store.snapshot(), self._prefix))
             return self.first()
@@ -99,16 +128,26 @@ class Preparation:
             log.warning("going on with what is in the root: %s", error)
             if moved is None:
                 self._tidy(None)
-        return Attempt(failed.number + 1, self._resume_point())
+        return Attempt(failed.number + 1, self._resume_point(stored))
+
+    def _note_a_lost_node(self) -> None:
+        """A daemon that ended without its last pass may have been killed with its trainer."""
+        with suppress(OSError):
+            path = self.state_dir / REPORT_FILE
+            if (report := read_record(path, Report)) and not report.has_ended:
+                heard_ns, settle_ns = path.stat().st_mtime_ns, int(self._settings.settle * 1e9)
+                self._capturer.endings.record(
+                    Ending("died", heard_ns - settle_ns, heard_ns + _BEAT_NS)
+                )
 
     def _join(self, store: Store) -> Writer:
         """The store's retries take a minute, which must not look like a hang."""
-        notice = threading.Timer(_SECONDS_OF_SILENCE, log.info, ("waiting for %s", store.url))
-        notice.start()
-        try:
-            return store.writer(self._writer_name, experiment=self.experiment)
-        finally:
-            notice.cancel()
+        joining = in_thread(
+            "join", partial(store.writer, self._writer_name, experiment=self.experiment)
+        )
+        if not wait([joining], _SECONDS_OF_SILENCE).done:
+            log.info("waiting for %s", store.url)
+        return joining.result()
 
     def _compare_commands(self, store: Store, stored: Stored) -> None:
         command, since = (stored.trial("").notes.get(key, "") for key in ("command", "since"))
@@ -132,7 +171,7 @@ class Preparation:
 
     def _require_ownership(self, stored: Stored) -> None:
         owner = stored.trial("").owners.get(self._rank)
-        if owner and self._writer_name in owner.former:
+        if owner and owner.has_displaced(self._writer_name):
             raise DisplacedError
 
     def _take_over(self, writer: Writer, stored: Stored, attempt: int) -> Stored:
@@ -148,7 +187,7 @@ class Preparation:
         return Stored(writer.commit(discards).snapshot, self._prefix)
 
     def _tidy(self, stored: Stored | None) -> set[str]:
-        inspection = Inspection(self._components, stored)
+        inspection = Inspection(self._settings, self._scanner, self._capturer, stored)
         self._undecided, self._to_complete = inspection.undecided, inspection.parts_of_stored
         if stored and inspection.unknown_to_others and self._is_new_to(stored):
             raise UsageError(
@@ -171,7 +210,7 @@ class Preparation:
         """Fetch what the root lacks. Nothing is overwritten, and only a rank's part is added to."""
         if not stored.children(""):
             return
-        settings, snapshot, top = self._components.settings, stored.snapshot, self._prefix
+        settings, snapshot, top = self._settings, stored.snapshot, self._prefix
         is_wanted = selector(snapshot, top, top, (), latest_checkpoint=settings.latest_checkpoint)
         kept = self._checkpoints() - self._to_complete
 
@@ -202,13 +241,25 @@ class Preparation:
             log.info("restored snapshot %d: %s", snapshot.id, written)
 
     def _checkpoints(self) -> set[str]:
-        self._components.scanner.scan(full=True)
-        items = (item for view in self._components.scanner.views.values() for item in view.items())
-        return {item.path for item in items if item.role is Role.CHECKPOINT and item.size}
+        self._scanner.scan(full=True)
+        items = (item for view in self._scanner.views.values() for item in view.checkpoints())
+        return {item.path for item in items if item.size}
 
-    def _resume_point(self) -> ResumePoint | None:
-        self._components.scanner.scan(full=True)
-        return newest_checkpoint(self._components, without=self._undecided)
+    def _resume_point(self, stored: Stored | None) -> ResumePoint | None:
+        self._scanner.scan(full=True)
+        views, is_wanted = self._scanner.views, matcher(self._settings.resume_from, "--resume-from")
+        lineage = Lineage(self._capturer.kinds, stored, self._scanner.root, views)
+
+        def accepts(head: Head) -> bool:
+            matches = not is_wanted or any(map(is_wanted, (head.target(), *head.files)))
+            return matches and head.path not in self._undecided
+
+        heads = (h for t, v in views.items() for h in lineage.heads(t, v.with_checkpoints, accepts))
+        if best := lineage.choose(heads):
+            return ResumePoint(best.path, best.trial, best.step, best.target(is_wanted))
+        if is_wanted and any(view.with_checkpoints for view in views.values()):
+            log.warning("the root has checkpoints, but --resume-from matches no whole one")
+        return None
 
 
 def _attempt_note(rank: int) -> str:

@@ -1,18 +1,9 @@
 """What a supervisor does as an init process would. Elsewhere than on Linux, it adopts no one."""
 
 import contextlib
-import ctypes
 import os
 import sys
 from pathlib import Path
-
-_PR_SET_CHILD_SUBREAPER = 36
-
-
-def adopt_orphans() -> None:
-    """Have the descendants whose parents end become our children."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def ended_child() -> int | None:

@@ -1,6 +1,5 @@
 """From capture to the store: what has changed, what may be deleted, and when to commit."""
 
-from syncd.snapshotter.pipeline import SnapshotService, writer_name
-from syncd.snapshotter.waiting import Waiting
+from syncd.snapshotter.pipeline import SnapshotPipeline, writer_name
 
-__all__ = ["SnapshotService", "Waiting", "writer_name"]
+__all__ = ["SnapshotPipeline", "writer_name"]

@@ -1,23 +1,26 @@
 """Which local deletions reach the store. Absence alone erases nothing."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
+from syncd.base.paths import ancestors, is_under, join
 from syncd.capture.capturer import Capturer
-from syncd.capture.recognition import series_of
-from syncd.capture.root import ancestors, is_under, join, parent_of
-from syncd.capture.view import Role, TrialView
+from syncd.capture.view import TrialView
 from syncd.snapshotter.index import Seen
-from syncd.snapshotter.pointers import Pointers
+from syncd.snapshotter.lineage import Lineage
 from syncd.snapshotter.ranks import rank_of
 from syncd.snapshotter.stored import Stored, version_of
 from syncd.snapshotter.task import Task
 from syncd.store import Change, Directory, Entry
 
+Guards = dict[str, str | None]
+"""What a snapshot must have at each path for a deletion to be accepted."""
 
-@dataclass(frozen=True, slots=True)
-class _Missing:
+
+class _Missing(NamedTuple):
     seen: Seen
     since: float
 
@@ -34,89 +37,79 @@ class Removals:
 
 
 class Deletions:
-    def __init__(self, capturer: Capturer, pointers: Pointers, rank: int) -> None:
+    def __init__(self, capturer: Capturer, rank: int, *, is_restored_in_part: bool) -> None:
         self._rank = rank
         self._capturer = capturer
-        self._pointers = pointers
-        self._missing: dict[str, dict[str, _Missing]] = {}
+        self._missing: dict[str, _Missing] = {}
+        self._noted_at = 0.0
+        self._is_restored_in_part = is_restored_in_part
+        self._inherited: set[str] = set()
 
-    def note(self, trial: str, missing: Mapping[str, Seen]) -> None:
-        earlier, now = self._missing.pop(trial, {}), time.monotonic()
-        if missing:
-            self._missing[trial] = {
-                path: _Missing(seen, earlier[path].since if path in earlier else now)
-                for path, seen in missing.items()
-            }
+    def note(self, path: str, seen: Seen) -> None:
+        """A path that this writer has stored is gone from the root."""
+        if path not in self._missing:
+            self._missing[path] = _Missing(seen, now := time.monotonic())
+            self._noted_at = self._noted_at if seen.checkpoint_kind else now
 
-    def discard(self, paths: Sequence[str]) -> None:
-        for missing in self._missing.values() if paths else ():
-            for path in missing.keys() & paths:
-                del missing[path]
+    def discard(self, paths: Iterable[str]) -> None:
+        for path in paths if self._missing else ():
+            self._missing.pop(path, None)
 
     def settled_at(self) -> float:
         """When all that is missing now will have been so for the settle time."""
-        waits = (
-            missing.since
-            for trial in self._missing.values()
-            for missing in trial.values()
-            if not missing.seen.checkpoint_kind
-        )
-        return max(waits, default=0.0) + self._capturer.readiness.settle
+        return self._noted_at + self._capturer.settling.seconds if self._missing else 0.0
 
     def plan(
         self,
         views: Mapping[str, TrialView],
-        stored: Stored,
+        lineage: Lineage,
         committing: Sequence[Task],
         awaited: set[str],
     ) -> Removals:
         """`awaited` are the checkpoints that pointers on their way to the store name."""
-        removals = Removals()
-        shared = {p for t in self._missing.values() for p, m in t.items() if m.seen.is_shared}
-        rotation = _Rotation(self._capturer, self._pointers, stored, committing, awaited, shared)
-        for trial, missing in self._missing.items():
-            if trial in views and missing:
-                self._plan_trial(views[trial], missing, stored, rotation, removals)
-        return removals
-
-    def _plan_trial(
-        self,
-        view: TrialView,
-        missing: Mapping[str, _Missing],
-        stored: Stored,
-        rotation: "_Rotation",
-        removals: Removals,
-    ) -> None:
-        has_content = any(self._capturer.root.may_exist(path) for path, _ in view.files())
-        checkpoints = stored.checkpoints(view.directory)
+        assert lineage.stored
+        stored, removals, has_content = lineage.stored, Removals(), dict[str, bool]()
+        arriving = {
+            task.path: task.outcome.entries[task.path]
+            for task in committing
+            if task.outcome and not task.outcome.is_part and task.path in task.outcome.entries
+        }
+        if self._is_restored_in_part:
+            restored = (t for t in committing if t.outcome and t.outcome.is_restored)
+            self._inherited.update(task.path for task in restored if task.is_checkpoint)
         # The wait gives `rm -rf` the time to leave the trial without content.
-        settled = time.monotonic() - self._capturer.readiness.settle
-        for path in sorted(missing, reverse=True):  # a directory after what is in it
-            seen = missing[path].seen
+        settled = time.monotonic() - self._capturer.settling.seconds
+        for path in sorted(self._missing, reverse=True):  # a directory after what is in it
+            seen, since = self._missing[path]
+            if not (view := views.get(seen.trial)):
+                continue
             entries = stored.subtree(path) if seen.checkpoint_kind else _only(path, stored)
-            if self._capturer.root.may_exist(path) or not self._may_delete(entries, seen):
+            if self._capturer.root.may_exist(path) or not self._may_delete(path, entries, seen):
                 removals.moot.append(path)
                 continue
-            guards: dict[str, str | None] | None = None
+            guards, doomed = None, [path]
             if seen.checkpoint_kind:
-                guards = rotation.guards(path, seen.checkpoint_kind)
-            elif (
-                has_content
-                and missing[path].since <= settled
-                and checkpoints.keys().isdisjoint(ancestors(path))
-                and all(join(path, name) in removals.changes for name in stored.children(path))
-            ):
-                guards = {join(path, name): None for name in stored.children(path)}
+                if not any(is_under(named, path) for named in awaited):
+                    guards = self._rotation(path, view, lineage, arriving)
+                    doomed += self._passed_over(path, lineage) if guards else ()
+            elif since <= settled and not any(map(stored.record_of, ancestors(path))):
+                if seen.trial not in has_content:
+                    exists = self._capturer.root.may_exist
+                    has_content[seen.trial] = any(exists(file) for file, _ in view.files())
+                inside = [join(path, name) for name in stored.children(path)]
+                if has_content[seen.trial] and all(inner in removals.changes for inner in inside):
+                    guards = dict.fromkeys(inside)
             if guards is not None:
-                expects = {**guards, **{inner: e.version for inner, e in entries.items()}}
+                expects = {**guards, **{inner: entry.version for inner, entry in entries.items()}}
                 removals.changes[path] = Change(
-                    stored.name(view.directory),
-                    delete=[stored.name(path)],
+                    stored.name(seen.trial),
+                    delete=[*map(stored.name, doomed)],
                     expects={stored.name(inner): version for inner, version in expects.items()},
                     restored=True,
                 )
+        return removals
 
-    def _may_delete(self, entries: Mapping[str, Entry], seen: Seen) -> bool:
+    def _may_delete(self, path: str, entries: Mapping[str, Entry], seen: Seen) -> bool:
         """Only the version that we saw and, unless we are rank 0, only our own files."""
         if self._rank and not all(
             not isinstance(entry, Directory) and rank_of(entry.writer) == self._rank
@@ -127,74 +120,49 @@ class Deletions:
             return not self._rank
         if not seen.checkpoint_kind and any(isinstance(e, Directory) for e in entries.values()):
             return True  # it goes only when it is empty
-        return bool(entries) and version_of(entries) == seen.version
+        return bool(entries) and version_of(path, entries) == seen.version
 
+    def _rotation(
+        self, path: str, view: TrialView, lineage: Lineage, arriving: Mapping[str, Entry]
+    ) -> Guards | None:
+        """A checkpoint may go once a later one of its series is in, and no pointer needs it."""
+        assert lineage.stored
+        successors: Iterator[str] = lineage.later(path)
+        if self._capturer.endings.has_ended_well:  # then it was meant to go, if any other stays
+            successors = (item.path for item in view.checkpoints())
+        for other in successors:
+            entry = arriving.get(other) or lineage.stored.entry(other)
+            # An earlier life may have left higher steps, so it has to be this trainer's.
+            is_shared = other in self._missing and self._missing[other].seen.is_shared
+            if entry and (other in arriving or is_shared or self._capturer.root.may_exist(other)):
+                pointers = [*lineage.pointers_to(path)]
+                gone = (
+                    p
+                    for p in pointers
+                    if self._capturer.endings.has_ended_well and p in self._missing
+                )
+                if not arriving.keys() >= {*pointers} - {*gone}:
+                    return None
+                return {
+                    other: entry.version,
+                    **{p: arriving[p].version for p in pointers if p in arriving},
+                }
+        return None
 
-class _Rotation:
-    """A checkpoint may go once a later one of its series is in, and no pointer names it."""
+    def _passed_over(self, path: str, lineage: Lineage) -> Iterator[str]:
+        """What `--latest-checkpoint` left in the store, and the trainer would have rotated by now.
 
-    def __init__(
-        self,
-        capturer: Capturer,
-        pointers: Pointers,
-        stored: Stored,
-        committing: Sequence[Task],
-        awaited: set[str],
-        shared: set[str],
-    ) -> None:
-        self._shared = shared
-        self._capturer = capturer
-        self._pointers = pointers
-        self._stored = stored
-        self._awaited = awaited
-        self._committing = {
-            task.path: task.outcome.entries[task.path]
-            for task in committing
-            if task.outcome
-            and not task.outcome.is_part
-            and task.item.role in {Role.CHECKPOINT, Role.POINTER, Role.LINK}
-        }
-        self._stored_pointers: dict[str, list[tuple[str, list[str]]]] = {}
-
-    def guards(self, path: str, kind: str) -> dict[str, str | None] | None:
-        """What must be in the snapshot for the checkpoint to go; None if it has to stay."""
-        successor = next(self._successors(path, kind), None)
-        if successor is None or any(is_under(named, path) for named in self._awaited):
-            return None
-        guards: dict[str, str | None] = {successor[0]: successor[1].version}
-        for pointer in self._pointers_to(path):
-            if pointer not in self._committing:
-                return None
-            guards[pointer] = self._committing[pointer].version
-        return guards
-
-    def _successors(self, path: str, kind: str) -> Iterator[tuple[str, Entry]]:
-        """Those that this trainer has made: an earlier life may have left higher steps."""
-        step, series = self._capturer.kinds.step(kind, path), series_of(path)
-        if step is None:
-            return
-        parent = parent_of(path)
-        beside = {join(parent, name): e for name, e in self._stored.children(parent).items()}
-        for other, entry in (beside | self._committing).items():
-            if (
-                series_of(other) == series
-                and (self._capturer.kinds.step(kind, other) or 0) > step
-                and self._is_ours(other)
-            ):
-                yield other, entry
-
-    def _is_ours(self, path: str) -> bool:
-        is_fresh = path in self._committing or path in self._shared
-        return is_fresh or self._capturer.root.may_exist(path)
-
-    def _pointers_to(self, path: str) -> Iterator[str]:
-        for directory in ancestors(path):
-            if directory not in self._stored_pointers:
-                found = self._pointers.stored_in(directory, self._stored)
-                self._stored_pointers[directory] = list(found)
-            for pointer, named in self._stored_pointers[directory]:
-                if any(is_under(target, path) for target in named):
-                    yield pointer
+        A trainer that keeps N had N - 1 before the one that was restored.
+        """
+        if path in self._inherited:
+            exists = self._capturer.root.may_exist
+            kept = sum(map(exists, lineage.later(path)))
+            for other in islice(lineage.earlier(path), max(0, kept - 1)):
+                if lineage.is_stored(other) and not (
+                    exists(other) or any(lineage.pointers_to(other))
+                ):
+                    entries = lineage.stored_entries(other)
+                    yield from [other] if isinstance(entries[other], Directory) else entries
 
 
 def _only(path: str, stored: Stored) -> dict[str, Entry]:

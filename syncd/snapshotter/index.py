@@ -22,6 +22,10 @@ _SCHEMA = """
     CREATE INDEX seen_by_trial ON seen (trial)
 """
 _COLUMNS = "path, trial, fingerprint, version, checkpoint_kind"
+_LAST_COMMIT = "/"  # no path, and no trial
+
+TRIMMED = "trimmed "
+"""Before the fingerprint of a closed log that is stored without its unfinished last record."""
 
 
 class Seen(NamedTuple):
@@ -47,16 +51,22 @@ class SyncIndex:
         self._database = open_database(path, _SCHEMA, version=1)
 
     def get(self, path: str) -> Seen | None:
-        return self._select("path = ?", os.fsencode(path)).get(path)
+        return next((seen for _, seen in self._select("WHERE path = ?", path)), None)
 
-    def of_trial(self, trial: str, not_under: Iterable[str] = ()) -> dict[str, Seen]:
-        """None of the directories `not_under` may hold another."""
-        name, start = os.fsencode(trial), b""
-        found: dict[str, Seen] = {}
-        for inside in sorted(os.fsencode(f"{directory}/") for directory in not_under):
-            found |= self._select("trial = ? AND path >= ? AND path < ?", name, start, inside)
-            start = inside[:-1] + b"0"  # the byte after the slash
-        return found | self._select("trial = ? AND path >= ?", name, start)
+    def of_trial(self, trial: str) -> Iterator[tuple[str, Seen]]:
+        """Do not update the index while this is read."""
+        return self._select("INDEXED BY seen_by_trial WHERE trial = ?", trial)
+
+    def all(self) -> Iterator[tuple[str, Seen]]:
+        return self._select("WHERE path != ?", _LAST_COMMIT)
+
+    def last_commit(self) -> tuple[int, str]:
+        """The number and token of the snapshot that the rows were last true of."""
+        seen = self.get(_LAST_COMMIT)
+        return (int(seen.fingerprint), seen.version) if seen else (0, "")
+
+    def note_commit(self, number: int, token: str) -> None:
+        self.update({_LAST_COMMIT: Seen(_LAST_COMMIT, str(number), token)})
 
     def update(self, seen: Mapping[str, Seen], forgotten: Iterable[str] = ()) -> None:
         rows = [(os.fsencode(path), os.fsencode(s.trial), *s[1:]) for path, s in seen.items()]
@@ -70,12 +80,14 @@ class SyncIndex:
     def close(self) -> None:
         self._database.close()
 
-    def _select(self, condition: str, *values: bytes) -> dict[str, Seen]:
-        query = f"SELECT {_COLUMNS} FROM seen WHERE {condition}"
-        with self._surviving():
-            rows = self._database.execute(query, values)
-            return {os.fsdecode(path): Seen(os.fsdecode(t), *rest) for path, t, *rest in rows}
-        return {}
+    def _select(self, condition: str, value: str) -> Iterator[tuple[str, Seen]]:
+        query = f"SELECT {_COLUMNS} FROM seen {condition}"
+        try:
+            for path, trial, *rest in self._database.execute(query, [os.fsencode(value)]):
+                yield os.fsdecode(path), Seen(os.fsdecode(trial), *rest)
+        except sqlite3.Error:
+            with self._surviving():
+                raise
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:

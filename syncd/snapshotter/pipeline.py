@@ -1,207 +1,274 @@
-"""The threads behind snapshots: one joins the store and makes passes, one prunes."""
+"""From the root to snapshots: the one object that the daemon talks to."""
 
 import hashlib
 import logging
-import math
 import os
 import random
 import socket
 import threading
-import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from syncd.base import linux
+from syncd.base.linux import nearest_existing
+from syncd.base.paths import join
+from syncd.base.threads import in_thread, repeat, spawn, wait_until
+from syncd.base.timing import Deadline
+from syncd.base.words import count
 from syncd.capture.capturer import Capturer
+from syncd.capture.readiness import Cause
 from syncd.capture.scanner import Scanner
 from syncd.config.settings import Settings
-from syncd.config.units import count
 from syncd.errors import StoreError, SyncdError
-from syncd.snapshotter.loop import Snapshotter
+from syncd.snapshotter.index import SyncIndex
+from syncd.snapshotter.loop import Flush, Loop, Requests
 from syncd.snapshotter.ranks import with_rank
+from syncd.snapshotter.task import HELD, Task
+from syncd.snapshotter.uploads import Uploads
+from syncd.snapshotter.waiting import list_waiting
+from syncd.status import Status
 from syncd.store import NewerFormatError, Retention, Store, StoreRefusedError, Writer
+from syncd.store.errors import DamageError, RolledBackError
 
 log = logging.getLogger(__name__)
 
-_LINGER_SECONDS = 5.0
-_RECONNECT_SECONDS = 2.0
 _PRUNE_SECONDS = 300.0
-_REFRESH_SECONDS = 1800.0
+_BUDGET_SECONDS = 0.25
+_TRIMMED = (
+    "ends in an unfinished record, and is stored without it; end the file with a newline to have "
+    "all of it stored"
+)
 
 
-class SnapshotService:
-    """Every method is thread-safe, and none waits for the store."""
+class SnapshotPipeline:
+    """Every method is thread-safe. Only `start`, `prune` and `close` wait for the store."""
 
     def __init__(
         self,
         settings: Settings,
-        store: Store,
+        open_store: Callable[[], Store],
         scanner: Scanner,
         capturer: Capturer,
         state_dir: Path,
+        grace: Deadline,
         on_checkpoint: Callable[[str, str, int | None], None],
     ) -> None:
-        self.writer: Writer | None = None
-        self.snapshotter: Snapshotter | None = None
-        """This and `writer` are None until the store has answered."""
-        self.has_tried = threading.Event()
-        self._failure: SyncdError | None = None
+        self.store = open_store()
+        self._open_store = open_store
+        self._experiment = settings.experiment
+        self.turns = 0
+        """Stands still while the loop hangs, and for an interval at most otherwise."""
         self._settings = settings
-        self._store = store
         self._scanner = scanner
         self._capturer = capturer
         self._state_dir = state_dir
+        self._grace = grace
         self._on_checkpoint = on_checkpoint
-        self._retention = Retention(settings.keep, settings.keep_within, settings.keep_checkpoints)
-        self._flushes: deque[tuple[Callable[[], bool], threading.Event]] = deque()
+        self._requests = Requests()
+        self._loop: Loop | None = None
+        self._thread: threading.Thread | None = None
         self._closing = threading.Event()
-        self._passes = threading.Thread(target=self._serve, name="syncd-passes", daemon=True)
-        self._found_it_empty = False
-        self._tidy_head = 0
-        """The head at our start or our last prune. While it stands, the store is left alone."""
-        self._is_urgent = False
-        self._was_cut_short = False
-        self._taken: deque[str] = deque()
-        self._refreshed = time.monotonic()
+        self._failure: SyncdError | None = None
+        self._prune_failure: str | None = None
+        self._first_head = self._pruned_head = 0
+
+    @property
+    def writer(self) -> Writer | None:
+        """None until the store has answered."""
+        return loop.writer if (loop := self._loop) else None
 
     @property
     def error(self) -> SyncdError | None:
-        return self._failure or (self.snapshotter.error if self.snapshotter else None)
-
-    @property
-    def cannot_start(self) -> bool:
-        """The store gave an answer that waiting will not change."""
-        error = self._failure
-        is_final = isinstance(error, StoreRefusedError | NewerFormatError)
-        return error is not None and (is_final or not isinstance(error, StoreError))
-
-    @property
-    def is_behind(self) -> bool:
-        """A flush has been given up, and nothing has made up for it since."""
-        return self._was_cut_short or any(give_up() for give_up, _ in self._flushes.copy())
+        return self._failure or (loop.error if (loop := self._loop) else None)
 
     @property
     def progress(self) -> int:
-        return self.snapshotter.progress if self.snapshotter else 0
+        return loop.progress if (loop := self._loop) else 0
+
+    def tasks(self) -> list[Task]:
+        return loop.queue.all() if (loop := self._loop) else []
+
+    def news(self) -> object:
+        """Changes with all that can alter the status of a daemon that has nothing to do."""
+        loop = self._loop
+        seen = loop and (loop.omissions, loop.audit.problems, len(loop.queue.tasks))
+        return self.progress, str(self.error), self._prune_failure, seen
+
+    def upload_progress(self) -> tuple[int, int]:
+        """Bytes done and bytes in all, of what is on its way now."""
+        tasks = [t for t in self.tasks() if t.round < HELD and (not t.cause or t.bytes_read)]
+        done = sum(t.size if t.outcome else min(t.size, t.bytes_read) for t in tasks)
+        return done, sum(task.size for task in tasks)
 
     def start(self) -> None:
-        self._passes.start()
+        """Returns once the store has been tried. Raises if waiting will not change its answer."""
+        self._thread = spawn("snapshots", self._serve)
+        repeat("budget", self._enforce_the_budget, self._closing, _BUDGET_SECONDS)
         if not self._settings.once:
-            threading.Thread(target=self._prune_often, name="syncd-prune", daemon=True).start()
+            repeat("prune", self._prune_if_due, self._closing, self._prune_pause())
+        wait_until(lambda: self._loop or self._failure, self._grace.is_over)
+        if (error := self._failure) and not self._loop:
+            is_final = isinstance(error, StoreRefusedError | NewerFormatError)
+            if is_final or self._settings.once or not isinstance(error, StoreError):
+                raise error
 
-    def flush(self, give_up: Callable[[], bool]) -> threading.Event:
-        """Ask for all that is in the root now to be stored. The event is set when that is over."""
-        over = threading.Event()
-        self._flushes.append((give_up, over))
-        return over
+    def flush(self, deadline: Deadline, *, is_thorough: bool = True) -> Flush:
+        """Ask for all that the scanner has seen to be stored, while that makes progress."""
+        stall = self._settings.timings.without_progress
+        flush = Flush(deadline.or_stalled(lambda: self.progress, stall), is_thorough)
+        self._requests.flushes.append(flush)
+        self.wake()
+        return flush
 
-    def take_over(self, trial: str) -> None:
-        """Claim a trial with the next snapshot, whoever owns it. It is named as under the root."""
-        self._taken.append(trial)
-
-    def hurry(self) -> None:
-        self._is_urgent = True
-        if self.snapshotter:
-            self.snapshotter.hurry()
-
-    def prune(self, unless_within: float = 0) -> None:
-        keep = self._retention.keep or 0
-        if self._found_it_empty and self.writer and self.writer.head.id <= keep:
-            return  # a store this young has nothing to remove
-        try:
-            removed = self._store.prune(self._retention, unless_within=unless_within).removed
-        except SyncdError as error:
-            log.warning("cannot prune, which loses nothing: %s", error)
+    def status(self, flush: Flush | None = None) -> Status:
+        """With a flush that is over, it covers only what was written before that flush."""
+        loop, views, prefix = self._loop, self._scanner.views, self._settings.trial or ""
+        round_ = flush.round if flush and flush.is_over.is_set() else HELD
+        if loop:
+            unqueued = loop.planner.unqueued(views, round_)
+            waiting = list_waiting(
+                lambda: [t for t in loop.queue.all() if t.round <= round_], unqueued, views, prefix
+            )
         else:
-            log.debug("pruned %s", count(len(removed), "snapshot"))
+            everything = ((t, path) for t in views for path in views[t].changes_since(None))
+            waiting = list_waiting(list, everything, views, prefix, "is waiting for the store")
+        problems = [
+            *([str(error)] if (error := self.error) else []),
+            *(loop.audit.problems if loop else ()),
+        ]
+        trimmed = (f"{path} {_TRIMMED}" for path in sorted(loop.planner.trimmed if loop else ()))
+        warnings = (self._prune_failure, *(loop.omissions if loop else ()), *trimmed)
+        if flush and not (flush.is_over.is_set() or waiting or problems):
+            problems.append("the store did not answer in time, so the last pass is not finished")
+        return Status(
+            snapshot=(loop.writer.head.id or None) if loop else None,
+            waiting=tuple(waiting),
+            problems=tuple(problems),
+            warnings=tuple(filter(None, warnings)),
+            rests_on_settle_time=self._capturer.writers.rests_on_settle_time,
+        )
 
     def close(self) -> None:
         """Waits for a request in flight."""
         self._closing.set()
-        if self._passes.is_alive():
-            self._passes.join()
-        self._store.close()
+        self.wake()
+        if self._thread:
+            self._thread.join()
+        self.store.close()
+
+    def wake(self) -> None:
+        """Something has changed. Safe in a signal handler."""
+        self._requests.inbox.put(None)
+
+    def request_pass(self) -> None:
+        self._requests.wants_a_pass = True
+        self.wake()
+
+    def take_over(self, trial: str) -> None:
+        """Claim a trial with the next snapshot, whoever owns it. It is named as under the root."""
+        self._requests.take_overs.append(trial)
+
+    def owns(self, trial: str) -> bool:
+        writer, name = self.writer, join(self._settings.trial or "", trial)
+        record = writer.head.trial(name) if writer else None
+        owner = record.owners.get(self._settings.node_rank) if record else None
+        return bool(writer and owner and owner.writer == writer.name)
+
+    def annotate(self, trial: str, notes: Mapping[str, str]) -> None:
+        """Have the next snapshot record these notes on a trial."""
+        self._requests.notes[trial] = {**self._requests.notes.get(trial, {}), **notes}
+
+    def has_notes_to_store(self) -> bool:
+        return bool(self._requests.notes)
+
+    def prune(self, give_up: Callable[[], bool]) -> None:
+        wait_until(in_thread("prune", self._prune).done, give_up)
 
     def _serve(self) -> None:
         while not self._closing.is_set():
             try:
-                self._turn(self.snapshotter or self._join())
-            except SyncdError as error:
-                self._failure = error
-            except Exception as error:
+                self._loop = self._loop or self._join()
+                self._loop.turn(has_failed=bool(self._failure))
+                self._failure = None
+            except SyncdError as failure:
+                self._failure = failure
+            except Exception as bug:
                 if not self._failure:
                     log.exception("a pass failed; please report this")
-                self._failure = SyncdError(f"a pass failed with {error!r}", "please report this")
-            self.has_tried.set()
-            while self._failure and self._flushes and self._flushes[0][0]():
-                self._flushes.popleft()[1].set()
-            if self._failure:
-                self._refreshed = -math.inf
-                self._closing.wait(_RECONNECT_SECONDS)
-        if self.snapshotter:
-            self.snapshotter.close()
+                self._failure = SyncdError(f"a pass failed with {bug!r}", "please report this")
+            self.turns += 1
+            if self._loop and isinstance(error := self.error, RolledBackError):
+                self._start_over(self._loop, error)
+            elif self._failure:
+                self._closing.wait(self._settings.timings.store_retry)
+        if self._loop:
+            self._loop.close()
 
-    def _join(self) -> Snapshotter:
+    def _start_over(self, loop: Loop, error: RolledBackError) -> None:
+        """All that we knew of the store is void, as after a restart."""
+        self._failure, self._loop = error, None
+        loop.close()
+        self.store.close()
+        self.store, self._experiment = self._open_store(), loop.writer.experiment.name
+        for flush in self._requests.flushes:
+            flush.round = HELD
+
+    def _join(self) -> Loop:
         settings = self._settings
-        self.writer = self.writer or self._store.writer(
+        writer = self.store.writer(
             writer_name(settings.root, settings.node_rank),
-            experiment=settings.experiment,
+            experiment=self._experiment,
             state_dir=self._state_dir,
         )
-        self._tidy_head = self.writer.head.id
-        self._found_it_empty = not self._tidy_head
-        self.snapshotter = Snapshotter(
-            self._scanner,
-            self._capturer,
-            self.writer,
-            state_dir=self._state_dir,
-            store_url=self._store.url,
-            prefix=settings.trial or "",
-            nodes=settings.nodes,
-            on_checkpoint=self._on_checkpoint,
-        )
-        if self._is_urgent:
-            self.snapshotter.hurry()
+        self._first_head = self._pruned_head = writer.head.id
+        identity = (self.store.url, writer.experiment.id, settings.trial or "", str(settings.root))
+        name = hashlib.blake2b(repr(identity).encode(), digest_size=8).hexdigest()
+        index = SyncIndex(self._state_dir / f"ledger-{name}.db")
         self._failure = None
-        self.has_tried.set()
-        return self.snapshotter
+        local = self.store.local_path
+        shares_the_disk = (
+            local and os.stat(local).st_dev == os.stat(nearest_existing(settings.root)).st_dev
+        )
+        uploads = Uploads(
+            settings, self._capturer, writer, self._grace, local if shares_the_disk else None
+        )
+        return Loop(
+            settings, self._scanner, self._capturer, writer, index, uploads, self._requests,
+            self._on_checkpoint,
+        )  # fmt: skip
 
-    def _turn(self, snapshotter: Snapshotter) -> None:
-        """Serve one flush, or make one pass and wait out the interval."""
-        interval, started = self._settings.interval, time.monotonic()
-        # Others may have pruned the snapshot that we know. An idle daemon still asks nothing.
-        if started - self._refreshed > _REFRESH_SECONDS and snapshotter.has_work() and self.writer:
-            self.writer.refresh()
-            self._refreshed = started
-        while self._taken:
-            snapshotter.take_over(self._taken.popleft())
-        if self._flushes:
-            give_up, over = self._flushes[0]
-            is_over = snapshotter.flush(interval, lambda: give_up() or self._closing.is_set())
-            self._was_cut_short = not is_over and not snapshotter.waiting()
-            self._failure = None
-            self._flushes.popleft()
-            over.set()
-        elif self._settings.once:
-            self._closing.wait(0.02)
-        else:
-            linger = min(interval, _LINGER_SECONDS)
-            snapshotter.run_pass(linger, self._is_wanted)
-            self._failure, self._was_cut_short = None, False
-            linux.return_freed_memory()
-            snapshotter.idle(started + interval, linger, self._is_wanted)
+    def _enforce_the_budget(self) -> float:
+        """On a thread of its own, since the trainer's disk must not wait for the store."""
+        is_holding = self._capturer.budget.enforce()
+        return _BUDGET_SECONDS if is_holding else 4 * _BUDGET_SECONDS
 
-    def _is_wanted(self) -> bool:
-        return bool(self._flushes) or self._closing.is_set()
-
-    def _prune_often(self) -> None:
-        period = min(_PRUNE_SECONDS, 10 * self._settings.interval)
+    def _prune_pause(self) -> float:
         # Spread out, so that the nodes of a job do not all prune at the same moment.
-        while not self._closing.wait(period * random.uniform(0.75, 1.25)):
-            if self.writer and self.writer.head.id != self._tidy_head:
-                self._tidy_head = self.writer.head.id
-                self.prune(unless_within=period / 2)
+        return min(_PRUNE_SECONDS, 10 * self._settings.interval) * random.uniform(0.75, 1.25)
+
+    def _prune_if_due(self) -> float:
+        """While the head stands, the store is left alone."""
+        pause = self._prune_pause()
+        # What an earlier prune released can be deleted only an hour later.
+        is_urgent = self._prune_failure or any(t.cause is Cause.NO_ROOM for t in self.tasks())
+        if (writer := self.writer) and (writer.head.id != self._pruned_head or is_urgent):
+            self._pruned_head = writer.head.id
+            self._prune(unless_within=pause / 2)
+        return pause
+
+    def _prune(self, unless_within: float = 0) -> None:
+        settings, writer = self._settings, self.writer
+        if not writer or (not self._first_head and writer.head.id <= (settings.keep or 0)):
+            return  # a store this young has nothing to remove
+        retention = Retention(settings.keep, settings.keep_within, settings.keep_checkpoints)
+        try:
+            removed = self.store.prune(retention, unless_within=unless_within).removed
+        except Exception as error:  # noqa: BLE001 - whatever it is, status must show it
+            cause = str(error) if isinstance(error, SyncdError) else repr(error)
+            self._prune_failure = f"old snapshots are not being pruned, so the store grows: {cause}"
+            self._requests.wants_an_audit |= isinstance(error, DamageError)
+        else:
+            self._prune_failure = None
+            log.debug("pruned %s", count(len(removed), "snapshot"))
 
 
 def writer_name(root: Path, rank: int = 0) -> str:

@@ -1,91 +1,199 @@
-"""Compares a trial with the index, to find what has changed and what has gone."""
+"""Compares the root with what the store has, and gives the queue a task for each difference."""
 
-import time
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
 
-from syncd.capture.capturer import Capturer
-from syncd.capture.root import Listing, is_under, parent_of
+from syncd.base.paths import is_under
 from syncd.capture.view import Item, Role, TrialView
-from syncd.snapshotter.index import Seen, SyncIndex, fingerprint
-from syncd.snapshotter.stored import Stored
-from syncd.snapshotter.task import Task
+from syncd.snapshotter.deletions import Deletions
+from syncd.snapshotter.index import TRIMMED, Seen, SyncIndex, fingerprint
+from syncd.snapshotter.queue import Queue
+from syncd.snapshotter.stored import Stored, version_of
+from syncd.snapshotter.task import HELD, State, Task, fresh_until
 
-_MANY_FILES = 64
-
-
-@dataclass
-class Plan:
-    tasks: list[Task] = field(default_factory=list)
-    missing: dict[str, Seen] = field(default_factory=dict)
-    """What this writer saw in the trial, and the scan no longer does."""
+_MOST_UNCOMMITTED = 5000  # plain files, each of which takes some kilobytes until its commit
 
 
-@dataclass(frozen=True)
 class Planner:
-    capturer: Capturer
-    index: SyncIndex
+    """A trial is compared as a whole once. After that, only what its views show to have changed.
 
-    _stored_whole: dict[str, dict[str, Listing]] = field(default_factory=dict)
-    """By trial, its directories of many plain files in which the last plan found nothing to do."""
+    One thread plans. Any may call `unqueued`.
+    """
 
-    def plan(self, view: TrialView, stored: Stored, asked_for: Collection[str]) -> Plan:
-        """`asked_for` are paths that get a task even if they are as we stored them."""
-        trial = view.directory
-        earlier = self._stored_whole.get(trial, {})
-        same = {d for d, listing in earlier.items() if view.listings.get(d) is listing}
-        same = {directory for directory in same if view.claims.get(directory) == {}}
-        plan = Plan(missing=self.index.of_trial(trial, not_under=same))
-        moved_in = {}
-        for item in view.items(not_under=same):
-            seen = plan.missing.pop(item.path, None) or self.index.get(item.path)
-            if seen and seen.checkpoint_kind and item.role is Role.DIRECTORY:
-                continue  # a checkpoint so far deleted that no kind knows it any more
-            # A trial that is being removed must not hand its files up to one that has content.
-            if seen and seen.trial != trial and is_under(trial, seen.trial):
-                seen = moved_in[item.path] = seen._replace(trial=trial)
-            if item.path in asked_for or not _is_stored(item, seen, stored):
-                plan.tasks.append(self._task(item, trial, seen))
-        self.index.update(moved_in)
-        busy = {*map(parent_of, plan.missing), *(parent_of(task.path) for task in plan.tasks)}
-        self._stored_whole[trial] = {
-            directory: view.listings[directory]
-            for directory, claims in view.claims.items()
-            if directory in same
-            or (directory and not claims and directory not in busy and _is_flat(view, directory))
-        }
-        return plan
+    def __init__(self, index: SyncIndex, queue: Queue, deletions: Deletions, settle: float) -> None:
+        self.trimmed: frozenset[str] = frozenset()
+        """The closed logs that are stored without their unfinished last record."""
+        self._index = index
+        self._queue = queue
+        self._deletions = deletions
+        self._settle = settle
+        self._views: Mapping[str, TrialView] = {}
+        # Plain files can be legion, so they are mere paths until the queue has room.
+        self._held: dict[str, set[str]] = {}
+        self._backlog: deque[tuple[float, str, list[str]]] = deque()
+        self._unfinished: dict[str, set[str]] = {}
+        """By trial, the items that may gain something at the next pass without a change."""
 
-    def keep_only(self, trials: Collection[str]) -> None:
-        for trial in self._stored_whole.keys() - trials:
-            del self._stored_whole[trial]
+    @property
+    def is_full(self) -> bool:
+        """No more plain files start before a commit."""
+        return bool(self._backlog) and len(self._queue.uploaded) >= _MOST_UNCOMMITTED
 
-    def changed_log(self, path: str, trial: str, stored: Stored) -> Task | None:
-        """A task for a log as it is this instant, if the store lacks any of it."""
-        try:
-            stamp = self.capturer.root.stamp(path)
-        except OSError:
-            return None  # the trial's plan reports it
-        if stamp is None:
-            return None
-        item, seen = Item(path, Role.LOG, {path: stamp}), self.index.get(path)
-        return None if _is_stored(item, seen, stored) else self._task(item, trial, seen)
+    @property
+    def backlog_round(self) -> float:
+        return self._backlog[0][0] if self._backlog else HELD
 
-    def _task(self, item: Item, trial: str, seen: Seen | None) -> Task:
-        settle = self.capturer.readiness.settle
-        age = (time.time_ns() - max(stamp.ctime_ns for stamp in item.stamps.values())) / 1e9
-        task = Task(item, trial, seen, fresh_until=time.monotonic() + settle - max(0, age))
-        if item.role is Role.CHECKPOINT:
-            task.step = self.capturer.kinds.step(item.kind, item.path)
-        return task
+    def unqueued(self, views: Mapping[str, TrialView], round_: float) -> Iterator[tuple[str, str]]:
+        """The trial and path of each item of these rounds that may need a task and has none."""
+        planned = self._views  # first, since an item goes on from here to the lists below
+        if round_ == HELD:
+            for trial, view in views.items():
+                if view is not (earlier := planned.get(trial)):
+                    yield from ((trial, path) for path in view.changes_since(earlier))
+            for trial, held in [*self._held.items()]:
+                yield from ((trial, path) for path in [*held])
+        for asked_in, trial, paths in [*self._backlog]:
+            yield from ((trial, path) for path in ([*paths] if asked_in <= round_ else ()))
+
+    def has_seen(self, views: Mapping[str, TrialView]) -> bool:
+        return views is self._views
+
+    def plan(self, views: Mapping[str, TrialView], stored: Stored) -> None:
+        queue = self._queue
+        if views is not self._views:
+            self._plan_views(views, stored)
+        for task in [task for task in queue.waiting.values() if task.next_round is not None]:
+            self.revisit(task.trial, task.path, stored, HELD)
+
+    def _plan_views(self, views: Mapping[str, TrialView], stored: Stored) -> None:
+        for task in [task for task in self._queue.waiting.values() if task.trial not in views]:
+            self._queue.remove(task.path)
+        self._held = {trial: held for trial, held in self._held.items() if trial in views}
+        for trial, view in views.items():
+            if view is not (earlier := self._views.get(trial)):
+                paths = view.changes_since(earlier) if earlier else self._compare(view, stored)
+                for path in paths:
+                    self._consider(view, path, stored, HELD)
+        self._views = views
+
+    def distrust(self, trials: Collection[str] | None = None) -> None:
+        """Have these trials, or all, compared as a whole again, since the store has changed."""
+        if trials is None or not self._views.keys().isdisjoint(trials):
+            kept = () if trials is None else self._views.keys() - trials
+            self._views = {trial: self._views[trial] for trial in kept}
+
+    def release(self, round_: float, stored: Stored, trials: Collection[str] | None = None) -> None:
+        """Ask for all that has changed in these trials, or in all."""
+        for trial in [*(self._held.keys() | self._unfinished.keys() if trials is None else trials)]:
+            for path in self._unfinished.pop(trial, ()):
+                self.revisit(trial, path, stored, HELD)
+            if held := self._held.get(trial):
+                # In order, so that one commit touches few pages of the store's table.
+                self._backlog.append((round_, trial, sorted(held, reverse=True)))
+            self._held.pop(trial, None)
+        self._queue.release(round_, lambda task: trials is None or task.trial in trials)
+
+    def refill(self, stored: Stored) -> None:
+        queue = self._queue
+        room = _MOST_UNCOMMITTED - len(queue.running) - len(queue.uploaded)
+        while self._backlog and room > 0:
+            round_, trial, paths = self._backlog[0]
+            self.revisit(trial, paths[-1], stored, round_)
+            paths.pop()
+            room -= 1
+            if not paths:
+                self._backlog.popleft()
+
+    def revisit(self, trial: str, path: str, stored: Stored, round_: float) -> None:
+        if view := self._views.get(trial):
+            self._consider(view, path, stored, round_)
+        elif path in self._queue.waiting:
+            self._queue.remove(path)
+
+    def revisit_saves(self, trial: str, stored: Stored, round_: float) -> None:
+        """A checkpoint is stored, so what is left of an earlier one may now be rotation."""
+        for path in self._unfinished.get(trial, ()):
+            if (seen := self._index.get(path)) and seen.checkpoint_kind:
+                self.revisit(trial, path, stored, round_)
+
+    def demand(self, path: str, round_: float) -> None:
+        """Queue a checkpoint even if it is as we stored it."""
+        view = next((view for view in self._views.values() if path in view.listings), None)
+        if path in self._queue.tasks:
+            self._queue.release(round_, lambda task: task.path == path)
+        elif view and (item := view.item(path)) and item.role is Role.CHECKPOINT:
+            self._queue.add(self._task(item, view.directory, self._index.get(path), round_))
+
+    def committed(self, task: Task, stored: Stored) -> None:
+        """Take a task out of the queue, and plan what has become of its item meanwhile."""
+        assert task.outcome
+        if not task.outcome.seen.fingerprint:
+            self._unfinished.setdefault(task.trial, set()).add(task.path)
+        self._note_trimmed(task.path, task.outcome.seen)
+        if task.next_round is None:
+            self._queue.remove(task.path)
+        else:  # not removed first, since an item that has no task passes for stored
+            self._queue.renew(task)
+            self.revisit(task.trial, task.path, stored, HELD)
+
+    def _note_trimmed(self, path: str, seen: Seen | None) -> None:
+        if seen and seen.fingerprint.startswith(TRIMMED):
+            self.trimmed = self.trimmed | {path}
+        elif path in self.trimmed:
+            self.trimmed = self.trimmed - {path}
+
+    def _compare(self, view: TrialView, stored: Stored) -> Iterator[str]:
+        """The paths that are not as the index says, and those that only the index has."""
+        unchanged, gone = set(), []
+        for path, seen in self._index.of_trial(view.directory):
+            if (item := view.item(path)) is None:
+                gone.append(path)
+            elif _is_stored(item, seen, stored):
+                unchanged.add(path)
+                self._note_trimmed(path, seen)
+        yield from gone
+        yield from (path for path in view.changes_since(None) if path not in unchanged)
+
+    def _consider(self, view: TrialView, path: str, stored: Stored, round_: float) -> None:
+        trial, queue = view.directory, self._queue
+        if (task := queue.tasks.get(path)) and task.state is not State.WAITING:
+            queue.note_change(task, round_)
+            return
+        item, seen = view.item(path), self._index.get(path)
+        self._note_trimmed(path, seen if item else None)
+        if item is None:
+            if task and task.trial == trial:
+                queue.remove(path)
+            if seen and seen.trial == trial and not view.stamp(path):
+                self._deletions.note(path, seen)
+            return
+        self._deletions.discard(item.tops)
+        # A trial that is being removed must not hand its files up to one that has content.
+        if seen and seen.trial != trial and is_under(trial, seen.trial):
+            self._index.update({path: (seen := seen._replace(trial=trial))})
+        if seen and _is_stored(item, seen, stored):
+            queue.remove(path)
+        elif round_ == HELD and not task and item.role in {Role.FILE, Role.DIRECTORY}:
+            self._held.setdefault(trial, set()).add(path)
+        else:
+            queue.add(self._task(item, trial, seen, round_))
+
+    def _task(self, item: Item, trial: str, seen: Seen | None, round_: float) -> Task:
+        return Task(item, trial, seen, fresh_until(item, self._settle), round_)
 
 
-def _is_flat(view: TrialView, directory: str) -> bool:
-    """Whether it has many files and no directory, as a trial's saved samples do."""
-    listing = view.listings[directory]
-    return len(listing.entries) >= _MANY_FILES and not any(listing.directories())
-
-
-def _is_stored(item: Item, seen: Seen | None, stored: Stored) -> bool:
-    is_unchanged = seen is not None and seen.fingerprint == fingerprint(item.stamps)
-    return is_unchanged and stored.has(item.path)
+def _is_stored(item: Item, seen: Seen, stored: Stored) -> bool:
+    """Whether the store's head has the very version that is on the disk, with all its bytes."""
+    is_unchanged = seen.fingerprint.removeprefix(TRIMMED) == fingerprint(item.stamps)
+    if item.role is Role.DIRECTORY:
+        # It may be a checkpoint so far deleted that no kind knows it. And writers share folders.
+        return bool(seen.checkpoint_kind) or (is_unchanged and stored.has(item.path))
+    if not is_unchanged:
+        return False
+    entries = stored.entries_of(item)
+    has_siblings = item.role is not Role.CHECKPOINT or not entries or entries.keys() >= {*item.tops}
+    return (
+        has_siblings
+        and version_of(item.path, entries) == seen.version
+        and not stored.has_lost(entries)
+    )

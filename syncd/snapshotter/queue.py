@@ -1,239 +1,280 @@
-"""Takes tasks from waiting, through a worker's upload, to done."""
+"""The upload queue, which alone moves a task from waiting to running to uploaded, and back."""
 
 import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 
-from syncd.base.lane import Lane
+from syncd.base.threads import Pool
+from syncd.base.timing import Timings
 from syncd.capture.capturer import Capture, Capturer
-from syncd.capture.completeness import History, StoredVersionStandsError
-from syncd.capture.recognition import series_of
-from syncd.capture.root import VanishedError, join, parent_of
+from syncd.capture.readiness import Cause, NotReadyError
+from syncd.capture.root import VanishedError
 from syncd.capture.view import Role, TrialView
-from syncd.capture.writers import NotReadyError
 from syncd.errors import SyncdError
-from syncd.snapshotter.log_checks import LogCheck, Visits
-from syncd.snapshotter.pointers import Pointers
-from syncd.snapshotter.ranks import AwaitingRanksError, Ranks
-from syncd.snapshotter.stored import Stored
-from syncd.snapshotter.task import Outcome, Task
-from syncd.snapshotter.upload import Transfer
-from syncd.store import Content, File, Writer
+from syncd.snapshotter.order import Order, Turn
+from syncd.snapshotter.task import HELD, Outcome, State, Task, fresh_until
+from syncd.snapshotter.upload import Upload
+from syncd.snapshotter.uploads import Uploads
+from syncd.store import File
 
 log = logging.getLogger(__name__)
 
-_SECONDS_AFTER_A_STORE_ERROR = 2.0
+DISPLACED = NotReadyError("is in a trial that another node has taken over", cause=Cause.DISPLACED)
+
+_SOON_SECONDS = 0.2
+_LATER_SECONDS = 2.0
+_STALLED_SECONDS = 60
+_FAILED_UPLOADS_WORTH_A_WAIT = 2
 _TINY_BYTES = 64 * 1024
-_MOST_UNCOMMITTED = 10_000  # plain files, each of which takes some kilobytes until its commit
 _CROWD = 64
-_SECONDS_PER_WAITING_TASK = 5e-6
+
+Inbox = queue.SimpleQueue[tuple[Task, Outcome | Exception] | None]
+"""Workers report here, and None only wakes the thread that drives the queue."""
 
 
-class Uploads:
-    """All tasks by path. One thread drives it; the workers only report back.
+class Queue:
+    """One thread drives it. Any may read `all`, `bytes_read` and `store_error`.
 
-    Logs, small items and big ones have a lane each, so that none waits behind another.
+    Logs, small items and big ones have a pool each, so that none waits behind another.
     """
 
     def __init__(
-        self,
-        capturer: Capturer,
-        writer: Writer,
-        pointers: Pointers,
-        prefix: str,
-        ranks: Ranks | None,
+        self, capturer: Capturer, uploads: Uploads, order: Order, inbox: Inbox, timings: Timings
     ) -> None:
-        self.ranks = ranks
+        self.tasks: dict[str, Task] = {}
         self.waiting: dict[str, Task] = {}
         self.running: dict[str, Task] = {}
-        self.done: dict[str, Task] = {}
-        self.bytes_read = 0
-        self.is_urgent = False
-        """Time is short, so older checkpoints get the link only when nothing else wants it."""
+        self.uploaded: dict[str, Task] = {}
+        self.displaced: set[str] = set()
+        """The trials that this writer has lost."""
         self.is_flushing = False
-        """No later pass may come, so logs get time to settle, and other ranks to catch up."""
+        """An item that keeps changing then gets no new time to settle, or no flush would end."""
+        self.bytes_read = 0
+        self._groups = {
+            State.WAITING: self.waiting,
+            State.RUNNING: self.running,
+            State.UPLOADED: self.uploaded,
+        }
         self._capturer = capturer
-        self._writer = writer
-        self._pointers = pointers
-        self._prefix = prefix
-        self._logs = Lane("syncd-logs", 4)
+        self._uploads = uploads
+        self._order = order
+        self._inbox = inbox
+        self._timings = timings
+        self._logs, self._light, self._heavy = Pool("logs", 4), Pool("light", 4), Pool("heavy", 16)
         # Their time goes to Python, where more threads would only fight for the GIL.
-        self._tiny = Lane("syncd-tiny", 1)
-        self._light = Lane("syncd-light", 4)
-        self._heavy = Lane("syncd-heavy", 16)
+        self._tiny = Pool("tiny", 1)
         self._captures: dict[Task, Capture] = {}
-        self._finished: queue.SimpleQueue[tuple[Task, Outcome | Exception]] = queue.SimpleQueue()
-        self._visits: Visits = {}
-        self._store_has_failed = False
+        self._ahead: dict[str, Task] = {}
+        """Shards on their way, whose checkpoints are not whole yet."""
+        self._store_error: SyncdError | None = None
         self._is_closed = False
         self._counting = threading.Lock()
-        self._moving = threading.Lock()
-
-    @property
-    def stored(self) -> Stored:
-        return Stored(self._writer.head, self._prefix)
 
     @property
     def store_error(self) -> SyncdError | None:
-        """A failure of the store that still holds a task up. Safe to ask from any thread."""
-        obstacles = (task.obstacle for task in self.all()) if self._store_has_failed else ()
-        return next((error for error in obstacles if isinstance(error, SyncdError)), None)
+        """The store's last failure, while it holds a task up."""
+        is_held_up = self._store_error and any(task.cause is Cause.STORE for task in self.all())
+        return self._store_error if is_held_up else None
 
     @property
-    def is_full(self) -> bool:
-        """No more plain files start before a commit."""
-        return len(self.running) + len(self.done) >= _MOST_UNCOMMITTED
-
-    @property
-    def needs_a_commit(self) -> bool:
-        return len(self.done) >= _MOST_UNCOMMITTED - _CROWD
+    def is_link_busy(self) -> bool:
+        return bool(self._ahead) or any(task.is_heavy for task in self.running.values())
 
     def all(self) -> list[Task]:
-        """Safe to call from any thread."""
-        with self._moving:
-            groups = self.waiting.copy(), self.running.copy(), self.done.copy()
-        return [task for group in groups for task in group.values()]
-
-    def add(self, task: Task) -> None:
-        if task.path not in self.running and task.path not in self.done:
-            self.waiting[task.path] = task
-
-    def send_back(self, task: Task, reason: str, ready_in: float | None = None) -> None:
-        """Drop a task's upload, and let it wait."""
-        task.postpone(reason, ready_in)
-        self._move(task, self.waiting)
-
-    def start(self, tasks: Iterable[Task], views: Mapping[str, TrialView]) -> None:
-        """Start those of the waiting `tasks` whose time has come and that have a lane."""
-        now = time.monotonic()
-        barred = Role.FILE if self.is_full else None
-        if not (due := [t for t in tasks if t.item.role is not barred and t.retry_at <= now]):
-            return
-        outdated, awaited = _outdated(self.all()), self.awaited()
-        due.sort(key=lambda task: (_ORDER[task.item.role], task in outdated, -(task.step or 0)))
-        heavy = [task for task in self.running.values() if task.is_heavy]
-        for task in due:
-            if task.item.role is Role.FILE and self.is_full:
-                break  # they come last
-            has_to_queue = task.path not in awaited and self._is_behind(task, heavy, outdated)
-            if has_to_queue or self._lacks_descriptors(task) or not self._start(task, views):
-                continue
-            awaited.update(task.needs)
-            if task.is_heavy:
-                heavy.append(task)
-                if self.is_urgent:
-                    self._clear_the_way(task, heavy)
-
-    def collect(self, timeout: float) -> None:
-        """Take in what the workers have finished, waiting that long for the first."""
-        self._capturer.budget.enforce()
-        # Waking for each task of a crowd, to go through all that wait, would slow the workers.
-        time.sleep(len(self.waiting) * _SECONDS_PER_WAITING_TASK)
-        if len(self.running) > _CROWD:
-            time.sleep(timeout)
-            timeout = 0
-        try:
-            while True:
-                task, result = self._finished.get(timeout=timeout)
-                timeout = 0
-                self._captures.pop(task, None)
-                if isinstance(result, Outcome):
-                    task.outcome, task.obstacle = result, None
-                    self._move(task, self.done)
-                else:
-                    task.count_failed_upload()
-                    self._fail(task, result)
-        except queue.Empty:
-            return
+        return [*self.tasks.values()]
 
     def awaited(self) -> set[str]:
         """The checkpoints that the pointers on their way name."""
-        on_their_way = (*self.running.values(), *self.done.values())
+        on_their_way = (*self.running.values(), *self.uploaded.values())
         return {path for task in on_their_way for path in task.needs}
+
+    def add(self, task: Task) -> None:
+        """It takes the place, and the turn, of a task that waits with an older version."""
+        if old := self.tasks.get(task.path):
+            task.round = min(task.round, old.round)
+            if old.cause is not Cause.VANISHED:
+                task.reason, task.cause = old.reason, old.cause
+            if self.is_flushing and old.round < HELD and old.outcome is None:
+                task.fresh_until, task.first_tried = old.fresh_until, old.first_tried
+                task.ready_at, task.failed_uploads = old.ready_at, old.failed_uploads
+            self._groups[old.state].pop(old.path)
+        self.tasks[task.path] = self.waiting[task.path] = task
+
+    def renew(self, task: Task) -> None:
+        """A committed task's item has changed, so it waits again, in the round that asked."""
+        task.round = HELD if task.next_round is None else task.next_round
+        self._move(task, State.WAITING)
+
+    def remove(self, path: str) -> None:
+        if task := self.tasks.pop(path, None):
+            del self._groups[task.state][path]
+            self._uploads.forget(task.item)
+
+    def note_change(self, task: Task, round_: float) -> None:
+        """The item of a task that is under way has changed or gone."""
+        task.next_round = min(round_, HELD if task.next_round is None else task.next_round)
+
+    def release(self, round_: float, is_wanted: Callable[[Task], object]) -> None:
+        """Let held tasks start."""
+        for task in self.tasks.values():
+            if (task.round == HELD or task.next_round == HELD) and is_wanted(task):
+                task.round = min(task.round, round_)
+                if task.next_round is not None:
+                    self.note_change(task, round_)
+
+    def retry_all(self, settle: float) -> None:
+        for task in self.waiting.values():
+            task.fresh_until, task.failed_uploads = fresh_until(task.item, settle), 0
+            if task.cause is not Cause.STORE:
+                self.retry(task)
+
+    def retry(self, task: Task) -> None:
+        task.first_tried, task.retry_at = None, 0.0
+
+    def start(self, views: Mapping[str, TrialView], *, logs: bool) -> None:
+        """Start the logs, or all else, as far as their time has come and the link has room."""
+        now = time.monotonic()
+        due = [
+            task
+            for task in self.waiting.values()
+            if task.round < HELD and task.retry_at <= now and task.is_log == logs
+        ]
+        if not due:
+            return
+        turn = self._order.turn([*self.all(), *self._ahead.values()], self.awaited())
+        for task in turn.sorted(due):
+            if task.trial in self.displaced:
+                self.send_back(task, DISPLACED)
+            elif not (turn.admits(task) and self._has_descriptors(task)):
+                continue
+            elif self._start(task, views, turn.unread):
+                for other in turn.add(task):
+                    other.gives_way = True
+            elif task.is_checkpoint and task.cause is Cause.IN_FLIGHT:
+                self._send_ahead(task, views, turn)
+
+    def collect(self, timeout: float) -> list[Task]:
+        """Take in what the workers have uploaded, waiting that long for the first."""
+        if len(self.running) > _CROWD:  # waking for each would slow the workers
+            time.sleep(timeout)
+            timeout = 0
+        uploaded = []
+        try:
+            while True:
+                report, timeout = self._inbox.get(timeout=timeout), 0
+                if report is None:
+                    continue
+                task, result = report
+                if task.item.role is Role.PART:
+                    del self._ahead[task.path]
+                    continue
+                self._captures.pop(task, None)
+                if isinstance(result, Outcome):
+                    self._succeed(task, result)
+                    uploaded.append(task)
+                else:
+                    self.send_back(task, result, has_uploaded=True)
+        except queue.Empty:
+            return uploaded
+
+    def send_back(self, task: Task, error: Exception, *, has_uploaded: bool = False) -> None:
+        """Drop a task's upload, and let it wait for another try."""
+        obstacle, now = self._obstacle(task, error), time.monotonic()
+        task.failed_uploads += has_uploaded
+        task.outcome, task.reason, task.cause = None, obstacle.reason, obstacle.cause
+        # However long a failed upload took, the next try gets its own time to wait.
+        is_afresh = has_uploaded and task.failed_uploads <= _FAILED_UPLOADS_WORTH_A_WAIT
+        task.first_tried = now if is_afresh else task.first_tried or now
+        if obstacle.cause is Cause.RANKS_AT_WORK and self._uploads.is_thorough:
+            task.first_tried = None
+        task.ready_at = None if obstacle.ready_in is None else now + obstacle.ready_in
+        # A save in progress may be whole at any moment, and one that is overwritten only briefly.
+        is_in_flight = now < task.fresh_until + _STALLED_SECONDS * task.is_checkpoint
+        pause = _SOON_SECONDS if is_in_flight else _LATER_SECONDS
+        if obstacle.cause is Cause.STORE:
+            pause = self._timings.store_retry
+        task.retry_at = now + max(0.02, min(pause, (task.ready_at or now + pause) - now))
+        self._move(task, State.WAITING)
+        error.__traceback__ = None  # its frames hold chunks
 
     def close(self) -> None:
         self._is_closed = True
         for capture in self._captures.values():
             self._capturer.release(capture)
-        for lane in (self._logs, self._tiny, self._light, self._heavy):
-            lane.close()
+        for pool in (self._logs, self._tiny, self._light, self._heavy):
+            pool.close()
 
-    def _move(self, task: Task, to: dict[str, Task] | None) -> None:
-        """In one step, since a task that is in no group passes for stored."""
-        with self._moving:
-            for group in (self.waiting, self.running, self.done):
-                group.pop(task.path, None)
-            if to is not None:
-                to[task.path] = task
+    def _move(self, task: Task, state: State) -> None:
+        del self._groups[task.state][task.path]
+        task.state, self._groups[state][task.path] = state, task
 
-    def _is_behind(self, task: Task, heavy: list[Task], outdated: set[Task]) -> bool:
-        """Whether a task has to wait for the big uploads that are running."""
-        if not task.is_heavy or task.item.role is Role.LOG:
-            return False
-        if not self._heavy.has_room:
-            return True
-        if self.is_urgent:
-            return task in outdated and bool(heavy)
-        # One at a time and newest first, or a slow store would finish none of a series.
-        return task.series is not None and any(other.series == task.series for other in heavy)
+    def _succeed(self, task: Task, outcome: Outcome) -> None:
+        task.outcome, task.cause = outcome, None
+        self._move(task, State.UPLOADED)
 
-    def _clear_the_way(self, newest: Task, heavy: list[Task]) -> None:
-        """Give up older checkpoints of its series, unless most of them is through."""
-        for task in heavy:
-            is_older = task.series == newest.series and (task.step or 0) < (newest.step or 0)
-            if is_older and task.bytes_read * 2 < task.size:
-                for file in self._captures[task].files:
-                    file.abandon("gave way to a newer checkpoint")
+    def _obstacle(self, task: Task, error: Exception) -> NotReadyError:
+        if isinstance(error, NotReadyError):
+            return error
+        if isinstance(error, VanishedError):
+            return NotReadyError("has vanished", cause=Cause.VANISHED)
+        if isinstance(error, SyncdError):
+            self._store_error = error
+            return NotReadyError("is waiting for the store", cause=Cause.STORE)
+        if isinstance(error, OSError):
+            return NotReadyError.unreadable(error.strerror)
+        if task.cause is not Cause.FAULT:
+            log.error("syncd failed on %r; please report this", task.path, exc_info=error)
+        return NotReadyError(f"made syncd fail: {error!r}", cause=Cause.FAULT)
 
-    def _lacks_descriptors(self, task: Task) -> bool:
-        fits = not self._captures or self._capturer.budget.can_pin(len(task.item.stamps))
-        return task.is_checkpoint and not fits
+    def _has_descriptors(self, task: Task) -> bool:
+        is_alone = not task.is_checkpoint or not self._captures
+        return is_alone or self._capturer.budget.can_pin(len(task.item.stamps))
 
-    def _start(self, task: Task, views: Mapping[str, TrialView]) -> bool:
-        stored = self.stored
-        check = self._log_check(stored, task) if task.item.role is Role.LOG else None
-        transfer = Transfer(self._capturer, self._writer, stored, task, self._meter(task), check)
-        # What can be rotated away is opened here and now. The rest is opened by its worker.
-        capture, run = None, transfer.run
+    def _start(self, task: Task, views: Mapping[str, TrialView], unread: int) -> bool:
         try:
-            if task.item.role in {Role.CHECKPOINT, Role.POINTER, Role.LINK}:
-                capture = self._open_now(task, views)
-                if self.ranks and task.item.is_directory:
-                    note = self.ranks.note_on(task, capture)
-                    run = partial(transfer.run_part, ranks=self.ranks, note=note)
-                elif not task.is_checkpoint:
-                    task.needs = self._pointers.named_by(task.item, capture, views)
-                self._captures[task] = capture
-        except StoredVersionStandsError:
-            transfer = replace(transfer, stored=self.stored)  # another rank may just have stored it
-            task.outcome = transfer.keep_stored()
-            self._move(task, self.done)
-            return False
+            upload = self._uploads.begin(task, views, self._meter(task))
+            if not upload.is_moot:
+                with self._capturer.releasing_on_error(upload.capture or Capture("")):
+                    self._uploads.require_room(task, unread)
         except Exception as error:  # noqa: BLE001 - each kind has its answer there
-            if capture:
-                self._capturer.release(capture)
-            self._fail(task, error)
+            self.send_back(task, error)
             return False
-        task.started_at = time.monotonic()
-        self._move(task, self.running)
-        self._lane_of(task).submit(partial(self._work, transfer, run, capture))
+        if upload.capture:
+            self._captures[task] = upload.capture
+        task.needs, task.started_at, task.gives_way = upload.needs, time.monotonic(), False
+        self._move(task, State.RUNNING)
+        self._pool_of(task).submit(partial(self._work, task, upload))
         return True
 
-    def _log_check(self, stored: Stored, task: Task) -> LogCheck:
-        entry = stored.entry(task.path)
-        content = entry.content if isinstance(entry, File) else Content()
-        is_thorough = self.is_flushing and not self.is_urgent
-        return LogCheck(content, self._visits, self._writer.background, is_thorough=is_thorough)
+    def _send_ahead(self, save: Task, views: Mapping[str, TrialView], turn: Turn) -> None:
+        """Upload the closed shards of a save in progress, so that writing and sending overlap."""
+        capturer = self._capturer
+        if capturer.endings.is_over or time.monotonic() > save.fresh_until + _STALLED_SECONDS:
+            return
+        for item in self._uploads.shards_to_send_ahead(save):
+            shard = Task(item, save.trial, None, 0, save.round, state=State.RUNNING)
+            if item.path in self._ahead or capturer.writers.is_written(capturer.root, item.path):
+                continue
+            if not turn.admits(shard):
+                return
+            with suppress(NotReadyError):  # there is no room, which the checkpoint will report
+                self._uploads.require_room(shard, turn.unread)
+                self._ahead[item.path] = shard
+                turn.add(shard)
+                upload = self._uploads.begin(shard, views, self._meter(shard))
+                self._heavy.submit(partial(self._work, shard, upload))
 
     def _meter(self, task: Task) -> Callable[[int], None]:
         this_try = 0
 
         def on_read(count: int) -> None:
             nonlocal this_try
+            if task.gives_way:
+                raise NotReadyError("gave way to a checkpoint that saves more work")
             with self._counting:
                 this_try += count
                 self.bytes_read += max(0, this_try - task.bytes_read)
@@ -241,108 +282,19 @@ class Uploads:
 
         return on_read
 
-    def _lane_of(self, task: Task) -> Lane:
-        role = task.item.role
-        is_tiny = role in {Role.FILE, Role.DIRECTORY} and task.size < _TINY_BYTES
-        if is_tiny and not self._capturer.readiness.has_met_remote_files:
+    def _pool_of(self, task: Task) -> Pool:
+        is_tiny = task.item.role in {Role.FILE, Role.DIRECTORY} and task.size < _TINY_BYTES
+        if is_tiny and not self._capturer.writers.has_met_remote_files:
             return self._tiny
-        if role is not Role.LOG:
+        if not task.is_log:
             return self._heavy if task.is_heavy else self._light
-        stored = self.stored.entry(task.path)
+        stored = self._uploads.stored.entry(task.path)
         is_mostly_stored = isinstance(stored, File) and stored.size * 2 > task.size
         return self._logs if is_mostly_stored or not task.is_heavy else self._heavy
 
-    def _open_now(self, task: Task, views: Mapping[str, TrialView]) -> Capture:
-        item, ranks = task.item, self.ranks
-        if not item.is_directory:
-            if ranks and ranks.rank and item.role is Role.POINTER:
-                raise StoredVersionStandsError  # rank 0 says which checkpoint is the latest
-            return self._capturer.open(item)
-        view = views.get(task.trial)
-        if view is None or item.path not in view.listings:
-            raise VanishedError
-        if ranks:
-            is_ending = self.is_urgent or self._capturer.completeness.waives_doubts
-            ranks.require_turn(task, is_ending=is_ending)
-        history = ranks.history(task) if ranks else self._history(task)
-        return self._capturer.open_checkpoint(item, view.listings, history)
-
-    def _history(self, task: Task) -> History:
-        stored, parent = self.stored, parent_of(task.path)
-        own = {name: (f.size, f.mtime_ns) for name, f in stored.files_in(task.path).items()}
-        earlier = [
-            (step, other)
-            for other in (join(parent, name) for name in stored.children(parent))
-            if series_of(other) == task.series
-            and (step := self._capturer.kinds.step(task.item.kind, other)) is not None
-            and step < (task.step or 0)
-        ]
-        return History(own, stored.files_in(max(earlier)[1]) if earlier else ())
-
-    def _work(
-        self, transfer: Transfer, run: Callable[[Capture], Outcome], capture: Capture | None
-    ) -> None:
-        if self._is_closed:
-            return
-        result: Outcome | Exception
-        try:
-            capture = capture or self._open_in_worker(transfer)
-            result = run(capture)
-        except Exception as error:  # noqa: BLE001 - the driving thread answers it
-            result = error
-        if capture:
-            self._capturer.release(capture)
-        self._finished.put((transfer.task, result))
-
-    def _open_in_worker(self, transfer: Transfer) -> Capture:
-        task = transfer.task
-        if not (check := transfer.log_check):
-            return self._capturer.open(task.item)
-        entry = transfer.stored.entry(task.path)
-        stored = entry if isinstance(entry, File) else None
-        extends = check.extends_stored if stored else lambda _: False
-        capture = self._capturer.open_log(task.path, stored.size if stored else 0, extends)
-        if capture.unsettled_tail and self.is_flushing and not task.failed_uploads:
-            self._capturer.release(capture)
-            raise NotReadyError("has not settled yet", ready_in=capture.unsettled_tail)
-        return capture
-
-    def _fail(self, task: Task, error: Exception) -> None:
-        if isinstance(error, VanishedError):
-            self._move(task, None)
-            return
-        is_news = type(error) is not type(task.obstacle)
-        task.obstacle = error
-        if isinstance(error, NotReadyError):
-            self.send_back(task, error.reason, error.ready_in)
-            if self.is_flushing and isinstance(error, AwaitingRanksError) and error.is_promising:
-                task.first_tried = None
-        elif isinstance(error, SyncdError):
-            self._store_has_failed = True
-            self.send_back(task, "is waiting for the store")
-            task.retry_at = time.monotonic() + _SECONDS_AFTER_A_STORE_ERROR
-        elif isinstance(error, OSError):
-            remedy = "make it readable to this user, or --exclude it"
-            self.send_back(task, f"cannot be read: {error.strerror}; {remedy}")
-        else:
-            if is_news:
-                log.error("syncd failed on %r; please report this", task.path, exc_info=error)
-            self.send_back(task, f"made syncd fail: {error!r}")
-        error.__traceback__ = None  # its frames hold chunks
-
-
-_ORDER = {
-    role: place
-    for place, role in enumerate(
-        (Role.POINTER, Role.LINK, Role.CHECKPOINT, Role.LOG, Role.DIRECTORY, Role.FILE)
-    )
-}
-
-
-def _outdated(tasks: Iterable[Task]) -> set[Task]:
-    """The checkpoints that have a later one of their series ready or on its way."""
-    checkpoints = [task for task in tasks if task.step is not None]
-    newest: dict[str | None, int] = {}
-    for task in checkpoints:
-        newest[task.series] = max(task.step or 0, newest.get(task.series, 0))
-    return {task for task in checkpoints if task.step != newest[task.series]}
+    def _work(self, task: Task, upload: Upload) -> None:
+        if not self._is_closed:
+            try:
+                self._inbox.put((task, upload.run()))
+            except Exception as error:  # noqa: BLE001 - the driving thread answers it
+                self._inbox.put((task, error))

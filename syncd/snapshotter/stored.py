@@ -2,10 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
 
-from syncd.capture.root import is_under, join
+from syncd.base.paths import ancestors, is_under, join
+from syncd.capture.databases import SIDE_ENDINGS
+from syncd.capture.view import Item, Role
 from syncd.store import Checkpoint, Entry, File, Snapshot, TrialRecord
 
 
@@ -15,6 +17,11 @@ class Stored:
 
     prefix: str
     """Where the root is kept in the store: the `--trial` name, else ""."""
+
+    lost: Set[bytes] = frozenset()
+    """The packs that it names, and that the store no longer has."""
+
+    _trials: dict[str, TrialRecord] = field(default_factory=dict, compare=False)
 
     def name(self, path: str) -> str:
         """The store's name for a path or a trial."""
@@ -35,27 +42,45 @@ class Stored:
     def subtree(self, path: str) -> dict[str, Entry]:
         return {self.local(name): entry for name, entry in self.snapshot.subtree(self.name(path))}
 
-    def files_in(self, directory: str) -> dict[str, File]:
-        """By path under the directory."""
-        start = len(self.name(directory)) + 1
-        below = self.snapshot.walk(self.name(directory))
-        return {name[start:]: entry for name, entry in below if isinstance(entry, File)}
+    def entries_of(self, item: Item) -> dict[str, Entry]:
+        """What a new version of the item replaces."""
+        if item.role is Role.CHECKPOINT and item.is_directory:
+            return self.subtree(item.path)
+        sides = (
+            (item.path + ending for ending in SIDE_ENDINGS) if item.role is Role.DATABASE else ()
+        )
+        return {path: entry for path in (*item.stamps, *sides) if (entry := self.entry(path))}
+
+    def has_lost(self, entries: Mapping[str, Entry]) -> bool:
+        """Whether any of their bytes were in a pack that is gone."""
+        files = (
+            (entry for entry in entries.values() if isinstance(entry, File)) if self.lost else ()
+        )
+        return any(extent.pack in self.lost for file in files for extent in file.content.extents)
 
     def read(self, path: str) -> bytes:
         with self.snapshot.open(self.name(path)) as file:
             return file.read()
 
     def trial(self, directory: str) -> TrialRecord:
-        return self.snapshot.trial(self.name(directory)) or TrialRecord()
+        if directory not in self._trials:
+            self._trials[directory] = self.snapshot.trial(self.name(directory)) or TrialRecord()
+        return self._trials[directory]
 
     def checkpoints(self, trial: str) -> dict[str, Checkpoint]:
         recorded = self.trial(trial).checkpoints.items()
         return {self.local(name): found for name, found in recorded if is_under(name, self.prefix)}
 
+    def record_of(self, path: str) -> Checkpoint | None:
+        """What a trial above the path has recorded of it as a checkpoint."""
+        records = (self.trial(above).checkpoints.get(self.name(path)) for above in ancestors(path))
+        return next(filter(None, records), None)
 
-def version_of(entries: Mapping[str, Entry]) -> str:
-    """One version for all the stored entries of an item."""
+
+def version_of(path: str, entries: Mapping[str, Entry]) -> str:
+    """One version for the stored entries at and below a path."""
     digest = hashlib.blake2b(digest_size=12)
-    for path in sorted(entries):
-        digest.update(os.fsencode(f"{path}\0{entries[path].version}\0"))
+    for inner in sorted(entries):
+        if is_under(inner, path):
+            digest.update(os.fsencode(f"{inner}\0{entries[inner].version}\0"))
     return digest.hexdigest()

@@ -1,17 +1,23 @@
-"""One item's way from "changed" to "committed"."""
+"""One item's way from "changed" to "committed". Only the queue changes a task."""
 
+import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
-from syncd.capture.recognition import series_of
+from syncd.capture.readiness import Cause
 from syncd.capture.view import Item, Role
 from syncd.snapshotter.index import Seen
 from syncd.store import Change, Directory, Entry
 
+HELD = math.inf
+"""The round of a task that waits for the next pass."""
+
+CHANGED = "has changed since the last pass"
+
 _HEAVY_BYTES = 1 << 20
-_SOON_SECONDS = 0.2
-_LATER_SECONDS = 2.0
-_FAILED_UPLOADS_WORTH_A_WAIT = 2
+_LONG_WAIT_NS = 300 * 10**9
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,75 +45,92 @@ class Outcome:
         return any(entry.writer == writer for entry in files)
 
 
+def fresh_until(item: Item, settle: float) -> float:
+    return time.monotonic() + settle - max(0, time.time_ns() - item.changed_ns) / 1e9
+
+
+class State(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    UPLOADED = auto()
+
+
 @dataclass(eq=False, slots=True)
 class Task:
     item: Item
     trial: str
     seen: Seen | None
-    step: int | None = None
 
-    fresh_until: float = 0.0
+    fresh_until: float
     """Until then the item is within its settle time, so whatever holds it up may well pass."""
 
-    needs: list[str] = field(default_factory=list)
+    round: float = HELD
+    """The pass or flush that asked for it."""
+
+    next_round: float | None = None
+    """The item changed after its upload had begun, and this round asks for the new version."""
+
+    state: State = State.WAITING
+    outcome: Outcome | None = None
+    needs: Sequence[str] = ()
     """The checkpoints that a pointer names."""
 
-    obstacle: Exception | None = None
+    cause: Cause | None = None
     """What stopped the last try, and `reason` says it to the user."""
 
     reason: str = "is waiting for its turn"
-    outcome: Outcome | None = None
-    is_committed: bool = False
-
     first_tried: float | None = None
     ready_at: float | None = None
     retry_at: float = 0.0
     started_at: float = 0.0
     failed_uploads: int = 0
 
+    gives_way: bool = False
+    """Its upload is to end at the next read."""
+
     bytes_read: int = 0
     """The most that any one try has read, so that failing again and again is no progress."""
 
+    path: str = field(init=False)
     size: int = field(init=False)
-    series: str | None = field(init=False)
 
     def __post_init__(self) -> None:
-        self.size = self.item.size
-        self.series = series_of(self.path) if self.is_checkpoint else None
-
-    @property
-    def path(self) -> str:
-        return self.item.path
+        self.path, self.size = self.item.path, self.item.size
 
     @property
     def is_checkpoint(self) -> bool:
         return self.item.role is Role.CHECKPOINT
 
     @property
+    def is_log(self) -> bool:
+        return self.item.role is Role.LOG
+
+    @property
     def is_heavy(self) -> bool:
         return self.size > _HEAVY_BYTES
 
-    def postpone(self, reason: str, ready_in: float | None = None) -> None:
-        now = time.monotonic()
-        self.reason, self.outcome = reason, None
-        self.first_tried = self.first_tried or now
-        self.ready_at = None if ready_in is None else now + ready_in
-        # A checkpoint that is overwritten all the time is whole only in short moments.
-        is_in_flight = now < self.fresh_until + (60 if self.series else 0)
-        pause = _SOON_SECONDS if is_in_flight else _LATER_SECONDS
-        self.retry_at = now + max(0.02, pause if ready_in is None else min(pause, ready_in))
+    @property
+    def is_alarming(self) -> bool:
+        """The store's failure is not, since it is told once and not for each file."""
+        if self.cause in {None, Cause.STORE, Cause.DISPLACED}:
+            return False
+        age_ns = time.time_ns() - self.item.changed_ns
+        return self.cause in {Cause.STALE, Cause.NO_ROOM, Cause.FAULT} or age_ns > _LONG_WAIT_NS
 
-    def count_failed_upload(self) -> None:
-        """However long the failed upload took, the next try gets its own time to wait."""
-        self.failed_uploads += 1
-        if self.failed_uploads <= _FAILED_UPLOADS_WORTH_A_WAIT:
-            self.first_tried = None
+    def describe(self) -> str:
+        """Why it is not stored, worded to follow its path."""
+        if self.state is State.UPLOADED:
+            return "is waiting to be committed"
+        if self.state is State.RUNNING and self.bytes_read:
+            return "is being uploaded"
+        return CHANGED if self.round == HELD else self.reason
 
     def is_worth_a_wait(self, settle: float) -> bool:
         """Whether a commit should wait for it. A file that never rests soon is not."""
+        if self.state is not State.WAITING:
+            return True
+        if self.round == HELD or self.cause in {Cause.DISPLACED, Cause.VANISHED}:
+            return False
         if self.first_tried is None or self.retry_at <= self.fresh_until:
             return True
         return self.ready_at is not None and self.ready_at <= self.first_tried + 2 * settle + 0.1
-
-    def try_at_once(self) -> None:
-        self.first_tried, self.retry_at = None, 0.0

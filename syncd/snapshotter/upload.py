@@ -1,18 +1,21 @@
-"""Uploads one captured item and words it as a change, unless the stored version is the better."""
+"""Uploads one item and words it as a change, unless the stored version is the better."""
 
 import stat
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from syncd.base.parallel import run_all
+from syncd.base.paths import ancestors, name_of
 from syncd.capture.capturer import Capture, Capturer
+from syncd.capture.checkpoints.evidence import Finding
 from syncd.capture.formats import LARGEST_CHECKED_JSON, is_json_or_json_lines
 from syncd.capture.open_file import ChangedError, OpenFile
-from syncd.capture.root import name_of
+from syncd.capture.readiness import Cause, NotReadyError
+from syncd.capture.trial import Stamp
 from syncd.capture.view import Role
-from syncd.capture.writers import NotReadyError
-from syncd.snapshotter.index import Seen, fingerprint
+from syncd.snapshotter.index import TRIMMED, Seen, fingerprint
 from syncd.snapshotter.log_checks import LogCheck
 from syncd.snapshotter.ranks import Note, Ranks, rank_of
 from syncd.snapshotter.stored import Stored, version_of
@@ -22,19 +25,13 @@ from syncd.store import Change, Checkpoint, Content, Directory, Entry, File, Lin
 _WRITTEN_HERE_NS = 10**8
 
 
-class StaleError(NotReadyError):
-    def __init__(self) -> None:
-        super().__init__(
-            "is older than the stored version, which this node never had; "
-            "restore that one, or touch this one to store it"
-        )
+Sent = dict[str, tuple[Stamp, Content]]
+"""By path, the shards that went ahead of their checkpoints."""
 
-
-class InTheWayError(NotReadyError):
-    """To put it would delete a stored directory, whatever the rules for deletions say."""
-
-    def __init__(self) -> None:
-        super().__init__("has taken the place of a directory whose files the store keeps")
+_STALE = (
+    "is older than the stored version, which this node never had; "
+    "restore that one, or touch this one to store it"
+)
 
 
 @dataclass(frozen=True)
@@ -52,71 +49,131 @@ class _Metered:
         return data
 
 
-@dataclass(frozen=True)
-class Transfer:
+@dataclass(slots=True)
+class Upload:
+    """One try of one task. `Uploads.begin` makes it, and a worker runs it."""
+
     capturer: Capturer
     writer: Writer
     stored: Stored
     task: Task
     on_read: Callable[[int], None]
-    log_check: LogCheck | None
+    sent: Sent
 
-    def run(self, capture: Capture) -> Outcome:
+    capture: Capture | None = None
+    log_check: LogCheck | None = None
+    waits_for_a_tail: bool = False
+    part: tuple[Ranks, Note] | None = None
+
+    is_moot: bool = False
+    """The item counts as safe with the version that the store has."""
+
+    needs: Sequence[str] = ()
+    on_stored: Callable[[Entry], None] | None = None
+
+    def run(self) -> Outcome:
+        capture = self.capture
+        try:
+            if self.is_moot:
+                return self._keep_stored()
+            capture = capture or self._open()
+            if self.part:
+                return self._run_part(capture, *self.part)
+            if self.task.item.role is Role.PART:
+                return self._run_ahead(capture)
+            return self._run(capture)
+        finally:
+            if capture:
+                self.capturer.release(capture)
+
+    def _open(self) -> Capture:
         task = self.task
-        old = self._stored_entries()
-        was_seen = bool(old) and task.seen is not None and task.seen.version == version_of(old)
+        if not (check := self.log_check):
+            return self.capturer.open(task.item)
+        entry = self.stored.entry(task.path)
+        stored = entry if isinstance(entry, File) else None
+        extends = check.extends_stored if stored else lambda _: False
+        capture = self.capturer.open_log(task.path, stored.size if stored else 0, extends)
+        if capture.unsettled_tail and self.waits_for_a_tail and time.monotonic() < task.fresh_until:
+            self.capturer.release(capture)
+            raise NotReadyError("has not settled yet", ready_in=capture.unsettled_tail)
+        return capture
+
+    def _run(self, capture: Capture) -> Outcome:
+        task, old = self.task, self._stored_entries()
+        was_seen = bool(old and task.seen and task.seen.version == version_of(task.path, old))
         with self.capturer.reading(capture):
             precedence = self._precedence(capture, old)
             if precedence is False:
                 return self._outcome(capture, old, None)
-            if old and not was_seen and not precedence and is_older(capture, old):
+            is_thinned = capture.finding is Finding.STUB
+            if old and not (was_seen or precedence or is_thinned) and is_older(capture, old):
                 # Directories have no bytes to lose, and a copy may have got a coarser mtime.
                 compare = partial(has_the_same_bytes, capture, old)
                 if not self.writer.background.run(task.size, compare):
-                    raise StaleError
-                return self._outcome(capture, old, None)
+                    raise NotReadyError(_STALE, cause=Cause.STALE)
+                if not self.stored.has_lost(old):
+                    return self._outcome(capture, old, None)
             new = self._upload(capture, old)
-        if old and version_of(new) == version_of(old):
+        versions = {path: entry.version for path, entry in old.items()}
+        is_same = bool(old) and versions == {path: entry.version for path, entry in new.items()}
+        if is_same and not self.stored.has_lost(old):
             return self._outcome(capture, old, None, is_restored=not was_seen)
-        name = self.stored.name
-        is_checkpoint = task.is_checkpoint
+        name, is_folder = self.stored.name, task.item.role is Role.DIRECTORY
+        # Writers share directories, and a commit makes missing parents.
+        expects = {} if is_folder else {**dict.fromkeys(task.item.tops), **versions}
         change = Change(
             trial=name(task.trial),
             put={name(path): entry for path, entry in new.items()},
             delete=[name(path) for path in old.keys() - new.keys()],
-            expects=self._expectations(old),
-            checkpoints=(
-                {name(task.path): Checkpoint(task.item.kind, task.step)} if is_checkpoint else {}
-            ),
+            expects={name(path): version for path, version in expects.items()},
+            checkpoints={name(path): record for path, record in self._records(capture).items()},
             restored=was_seen or capture.extends_stored,
         )
         return self._outcome(capture, new, change)
 
-    def run_part(self, capture: Capture, ranks: Ranks, note: Note) -> Outcome:
+    def _run_part(self, capture: Capture, ranks: Ranks, note: Note) -> Outcome:
         """Upload this node's part of a checkpoint."""
         ranks.announce(note)
         with self.capturer.reading(capture):
             part = self._upload(capture, self._stored_entries())
         seen = Seen(self.task.trial, "", "", self.task.item.kind)
-        return Outcome(seen, part, ranks.stage(note, capture, part))
+        return Outcome(seen, part, ranks.stage(note, self.task.item, capture, part))
 
-    def keep_stored(self) -> Outcome:
-        """Count the item as safe with the version that the store has."""
+    def _run_ahead(self, capture: Capture) -> Outcome:
+        """Upload a closed shard of a save in progress. No snapshot names it yet."""
+        with self.capturer.reading(capture):
+            (file,) = capture.files
+            content = self.writer.upload(_Metered(file, self.on_read))
+        self.sent[file.path] = file.stamp, content
+        return Outcome(Seen(self.task.trial, "", ""), {}, None)
+
+    def _keep_stored(self) -> Outcome:
         capture = Capture(self.task.path, dict(self.task.item.stamps))
+        # What is left of it is stored once a later checkpoint is.
+        capture.may_gain_its_tail = self.capture is not None
         return self._outcome(capture, self._stored_entries(), None)
 
-    def _stored_entries(self) -> dict[str, Entry]:
+    def _records(self, capture: Capture) -> dict[str, Checkpoint | None]:
+        """A directory that turns out to hold checkpoints or logs is no checkpoint itself."""
         item = self.task.item
+        if item.role not in {Role.CHECKPOINT, Role.LOG}:
+            return {}
+        around = (*ancestors(item.path), *(path for path in item.tops if path != item.path))
+        records: dict[str, Checkpoint | None] = dict.fromkeys(filter(self.stored.record_of, around))
         if item.role is Role.CHECKPOINT:
-            return self.stored.subtree(item.path)
-        entry = self.stored.entry(item.path)
-        if (
-            isinstance(entry, Directory)
-            and not item.is_directory
-            and self.stored.children(item.path)
-        ):
-            raise InTheWayError
-        return {item.path: entry} if entry else {}
+            is_stub = capture.finding is Finding.STUB
+            records[item.path] = None if is_stub else Checkpoint(item.kind, item.step)
+        return records
+
+    def _stored_entries(self) -> dict[str, Entry]:
+        item, entries = self.task.item, self.stored.entries_of(self.task.item)
+        is_in_its_place = isinstance(entries.get(item.path), Directory) and not item.is_directory
+        if is_in_its_place and self.stored.children(item.path):
+            # To put it would delete a stored directory, whatever the rules for deletions say.
+            reason = "has taken the place of a directory whose files the store keeps"
+            raise NotReadyError(reason, cause=Cause.IN_THE_WAY)
+        return entries
 
     def _precedence(self, capture: Capture, old: Mapping[str, Entry]) -> bool | None:
         """Whether our version goes before that of another rank; None if it is not a rank's."""
@@ -127,12 +184,6 @@ class Transfer:
         # An older copy that a restore put here is not this rank's own writing.
         is_own = stamp.ctime_ns - stamp.mtime_ns < _WRITTEN_HERE_NS
         return ours < rank_of(entry.writer) and (is_own or stamp.mtime_ns > entry.mtime_ns)
-
-    def _expectations(self, old: Mapping[str, Entry]) -> dict[str, str | None]:
-        if self.task.item.role is Role.DIRECTORY:
-            return {}  # writers share directories, and a commit makes missing parents
-        versions = {self.stored.name(path): entry.version for path, entry in old.items()}
-        return {self.stored.name(self.task.path): None, **versions}
 
     def _upload(self, capture: Capture, old: Mapping[str, Entry]) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
@@ -163,6 +214,10 @@ class Transfer:
     def _upload_file(self, file: OpenFile, previous: Content | None, capture: Capture) -> Content:
         if previous and not file.may_grow and self._would_break_json(file, previous):
             raise NotReadyError(f"would replace good JSON by broken JSON in {name_of(file.path)}")
+        stamp, content = self.sent.pop(file.path, (None, None))
+        if content and stamp == file.stamp:
+            self.on_read(file.size)
+            return content
         source = _Metered(file, self.on_read)
         content = self.writer.upload(source, previous=previous, append=capture.extends_stored)
         check = self.log_check
@@ -188,12 +243,12 @@ class Transfer:
     ) -> Outcome:
         item, check = self.task.item, self.log_check
         needs_another_look = capture.may_gain_its_tail or (check and check.is_partial)
-        seen = Seen(
-            self.task.trial,
-            "" if needs_another_look else fingerprint(capture.stamps),
-            version_of(entries),
-            item.kind if item.role is Role.CHECKPOINT else "",
-        )
+        kind = item.kind if item.role is Role.CHECKPOINT else ""
+        mark = "" if needs_another_look else fingerprint(capture.copied_at or capture.stamps)
+        mark = TRIMMED + mark if mark and capture.is_trimmed else mark
+        seen = Seen(self.task.trial, mark, version_of(item.path, entries), kind)
+        if self.on_stored and item.path in entries:
+            self.on_stored(entries[item.path])
         return Outcome(seen, entries, change, is_restored)
 
 

@@ -1,67 +1,45 @@
 """Says what is not in the store yet, and why."""
 
-import time
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 
-from msgspec import Struct
-
-from syncd.capture.completeness import EmptyCheckpointError
+from syncd.base.paths import join
+from syncd.base.words import count
+from syncd.capture.readiness import Cause, NotReadyError
 from syncd.capture.view import Role, TrialView
-from syncd.capture.writers import NotReadyError
-from syncd.errors import SyncdError
-from syncd.snapshotter.queue import Uploads
-from syncd.snapshotter.task import Task
-from syncd.snapshotter.upload import StaleError
+from syncd.snapshotter.task import CHANGED, Task
+from syncd.status import Waiting
 
-_LONG_WAIT_NS = 300 * 10**9
+_MOST_LISTED = 2000
 
 
-class Waiting(Struct, frozen=True):
-    trial: str
-
-    path: str
-    """Under the root."""
-
-    reason: str
-    """Worded to follow the path: "is open for writing"."""
-
-    size: int = 0
-
-    is_alarming: bool = False
-    """It is not merely in flight: something is wrong with it, or it has long been left so."""
-
-    def __str__(self) -> str:
-        return f"{self.path} {self.reason}"
-
-
-def list_waiting(uploads: Uploads, views: Mapping[str, TrialView]) -> Iterator[Waiting]:
-    """Safe to call from any thread."""
-    name = uploads.stored.name
-    for task in uploads.all():
-        is_alarming = _is_alarming(task)
-        holds_no_data = task.item.role is Role.DIRECTORY and not is_alarming
-        if not holds_no_data and not isinstance(task.obstacle, EmptyCheckpointError):
-            yield Waiting(
-                name(task.trial), task.path, _reason(task, uploads), task.size, is_alarming
+def list_waiting(
+    tasks: Callable[[], list[Task]],
+    unqueued: Iterator[tuple[str, str]],
+    views: Mapping[str, TrialView],
+    prefix: str,
+    reason: str = CHANGED,
+) -> list[Waiting]:
+    """All that the store lacks, by path. Beyond a limit, the files of a trial are only counted."""
+    waiting, more = dict[str, Waiting](), Counter[str]()
+    for trial, path in unqueued:
+        if len(waiting) >= _MOST_LISTED:
+            more[trial] += 1
+        elif trial in views and (item := views[trial].item(path)) and item.holds_data:
+            waiting[path] = Waiting(join(prefix, trial), path, reason, item.size)
+    for task in tasks():
+        is_plain_folder = task.item.role is Role.DIRECTORY and not task.is_alarming
+        if not is_plain_folder and task.cause not in {Cause.EMPTY, Cause.VANISHED}:
+            name = join(prefix, task.trial)
+            waiting[task.path] = Waiting(
+                name, task.path, task.describe(), task.size, task.is_alarming
             )
     for trial, view in views.items():
-        for path in view.claims:
-            if error := view.listings[path].error:
-                reason = f"cannot be read: {error}; make it readable to this user, or --exclude it"
-                yield Waiting(name(trial), path or ".", reason, is_alarming=True)
-
-
-def _reason(task: Task, uploads: Uploads) -> str:
-    if task.outcome:
-        return "is waiting to be committed"
-    return "is being uploaded" if task.path in uploads.running and task.bytes_read else task.reason
-
-
-def _is_alarming(task: Task) -> bool:
-    obstacle = task.obstacle
-    if obstacle is None or isinstance(obstacle, SyncdError):
-        return False  # the store's failure is told once, not for each file
-    if isinstance(obstacle, NotReadyError) and not isinstance(obstacle, StaleError):
-        last_change = max(stamp.ctime_ns for stamp in task.item.stamps.values())
-        return time.time_ns() - last_change > _LONG_WAIT_NS
-    return True
+        for path, error in view.unreadable.items():
+            why = NotReadyError.unreadable(error).reason
+            waiting[path] = Waiting(join(prefix, trial), path or ".", why, is_alarming=True)
+    counted = (
+        Waiting(join(prefix, trial), trial or ".", f"has {count(number, 'more file')} to be stored")
+        for trial, number in more.items()
+    )
+    return [*(waiting[path] for path in sorted(waiting)), *counted]

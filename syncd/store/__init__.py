@@ -1,11 +1,11 @@
 """Whole files to snapshots, and back. docs/format.md describes the bytes and the protocol."""
 
+from syncd.base.paths import PARTS, is_under
 from syncd.store.changes import Change, Commit, Rejection
 from syncd.store.entries import Content, Directory, Entry, File, Link, Source
 from syncd.store.errors import DamageError, NewerFormatError, NoSnapshotError, StoreRefusedError
 from syncd.store.forget import ForgetResult
 from syncd.store.limits import Limits
-from syncd.store.paths import PARTS
 from syncd.store.prune import PruneResult
 from syncd.store.records import Checkpoint, Experiment, Owner, SnapshotInfo, TrialRecord
 from syncd.store.restorer import TEMPORARY_PREFIX
@@ -46,5 +46,6 @@ __all__ = [
     "TrialRecord",
     "VerifyResult",
     "Writer",
+    "is_under",
     "restore",
 ]

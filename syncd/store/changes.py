@@ -1,10 +1,10 @@
 """What a writer asks of a commit, and the rules by which it is accepted."""
 
 import enum
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 
-from syncd.store import paths
+from syncd.base import paths
 from syncd.store.draft import Draft
 from syncd.store.entries import Directory, Entry, Extent, File, Link
 from syncd.store.records import Checkpoint, Owner, TrialRecord
@@ -25,7 +25,8 @@ class Change:
     """The version that must be at a path, or None for nothing. What this change would leave
     there passes too, so a change can be repeated when its outcome is not known."""
 
-    checkpoints: Mapping[str, Checkpoint] = field(default_factory=dict)
+    checkpoints: Mapping[str, Checkpoint | None] = field(default_factory=dict)
+    """None says that a path is no checkpoint any more."""
 
     notes: Mapping[str, str] = field(default_factory=dict)
     """Added to the trial's notes."""
@@ -73,16 +74,19 @@ class Commit:
 
 
 def apply(
-    change: Change, draft: Draft, writer: str, is_own: Callable[[Extent], bool]
+    change: Change, draft: Draft, writer: str, is_own: Callable[[Extent], bool], lost: Set[bytes]
 ) -> Rejection | None:
     """Make all of the change's edits to the draft, or none and say why."""
     record = draft.trial(change.trial) or TrialRecord()
     owner = record.owners.get(change.rank)
-    if owner and writer in owner.former and not change.take_over:
+    if owner and owner.has_displaced(writer) and not change.take_over:
         return Rejection.DISPLACED
     if not all(_is_as_expected(path, change, draft) for path in change.expects):
         return Rejection.CONFLICT
-    put = {path: _to_store(entry, draft.lookup(path), writer) for path, entry in change.put.items()}
+    put = {
+        path: _to_store(entry, draft.lookup(path), writer, lost)
+        for path, entry in change.put.items()
+    }
     extents = (e for file in put.values() if isinstance(file, File) for e in file.content.extents)
     if not all(is_own(extent) or draft.parent.names_pack(extent.pack) for extent in extents):
         return Rejection.EXPIRED
@@ -117,11 +121,13 @@ def _is_as_expected(path: str, change: Change, draft: Draft) -> bool:
         return True
     if path in change.put:
         return found == change.put[path].version
-    return found is None and any(paths.is_within(path, top) for top in change.delete)
+    return found is None and any(paths.is_under(path, top) for top in change.delete)
 
 
-def _to_store(entry: Entry, old: Entry | None, writer: str) -> Entry:
+def _to_store(entry: Entry, old: Entry | None, writer: str, lost: Set[bytes]) -> Entry:
     if old and old.version == entry.version:
+        if isinstance(old, File) and any(extent.pack in lost for extent in old.content.extents):
+            return replace(entry, writer=old.writer)  # type: ignore[arg-type]
         return old
     if isinstance(entry, File):
         return File(entry.mode, entry.mtime_ns, entry.content, writer)

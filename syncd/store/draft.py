@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from syncd.base import paths
 from syncd.store import format as layout
-from syncd.store import paths
 from syncd.store.entries import Directory, Entry, File, version_of
 from syncd.store.format import Manifest
 from syncd.store.records import Checkpoint, Retired, Summary, TrialRecord
@@ -29,6 +29,7 @@ class Draft(View):
         self._files = parent.manifest.summary.files
         self._size = parent.manifest.summary.size
         self._trials: dict[str, TrialRecord | None] = {}  # a commit asks once for each file
+        self._unwritten: set[str] = set()
         self._directories: set[str] = set()  # known to be there
         self._pack_usage: Counter[bytes] = Counter()
         self._touched: set[str] = set()  # files and links, since the last review of checkpoints
@@ -38,7 +39,7 @@ class Draft(View):
 
     def put(self, path: str, entry: Entry) -> None:
         """Creates missing parents. Only a directory over a directory keeps what is below."""
-        if path and (parent := paths.parent(path)) not in self._directories:
+        if path and (parent := paths.parent_of(path)) not in self._directories:
             if not isinstance(self.lookup(parent), Directory):
                 self.put(parent, IMPLIED_DIRECTORY)
             self._directories.add(parent)
@@ -59,29 +60,41 @@ class Draft(View):
             self._trials[name] = super().trial(name)
         return self._trials[name]
 
+    def trials(self, below: str = "") -> dict[str, TrialRecord]:
+        self._write_trials()
+        return super().trials(below)
+
     def set_trial(self, name: str, record: TrialRecord | None) -> None:
         if record != self.trial(name):
-            row = layout.encode_record(record) if record else None
-            self.table.set(layout.TRIALS + layout.to_bytes(name), row)
-            del self._trials[name]
+            # Encoded only at the end, since a commit can add a thousand checkpoints to one record.
+            self._trials[name] = record
+            self._unwritten.add(name)
             self.changed_trials.add(name)
             self.edits += 1
 
-    def review_checkpoints(self, trial: str = "", declared: Mapping[str, Checkpoint] = {}) -> None:
+    def review_checkpoints(
+        self, trial: str = "", declared: Mapping[str, Checkpoint | None] = {}
+    ) -> None:
         """Record a trial's new checkpoints, and update all whose files were edited."""
         touched = {*self._touched, *declared}
         for path in [*touched]:
             touched.update(paths.ancestors(path))
         for name in {trial, *(touched - self._touched)}:
-            record = self.trial(name)
-            if record and (declared or not touched.isdisjoint(record.checkpoints)):
-                wanted = {**record.checkpoints, **(declared if name == trial else {})}
-                measured = {
-                    path: self._measure(name, path, old, record) if path in touched else old
-                    for path, old in wanted.items()
-                }
-                present = {path: checkpoint for path, checkpoint in measured.items() if checkpoint}
-                self.set_trial(name, replace(record, checkpoints=present))
+            if not (record := self.trial(name)):
+                continue
+            checkpoints = None
+            for path in sorted(
+                touched & record.checkpoints.keys() | (declared.keys() if name == trial else set())
+            ):
+                old = record.checkpoints.get(path)
+                wanted = declared.get(path, old)
+                wanted = old if wanted and name != trial else wanted
+                if (new := self._measure(name, path, wanted, old)) != old:
+                    checkpoints = dict(record.checkpoints) if checkpoints is None else checkpoints
+                    checkpoints.pop(path, None)
+                    checkpoints |= {path: new} if new else {}
+            if checkpoints is not None:
+                self.set_trial(name, replace(record, checkpoints=checkpoints))
         self._touched.clear()
 
     def amend_chain(self, summary: Summary) -> None:
@@ -114,6 +127,7 @@ class Draft(View):
         return self.manifest(Summary(self.id, token, round(time.time(), 3), writer, trials=trials))
 
     def manifest(self, summary: Summary) -> Manifest:
+        self._write_trials()
         for pack, difference in self._pack_usage.items():
             if difference:
                 row = self.table.get(layout.PACKS + pack)
@@ -123,16 +137,18 @@ class Draft(View):
         summary = replace(summary, files=self._files, size=self._size)
         return Manifest(summary, self.table.index, self.table.recent, self._trimmed, self.purges)
 
+    def _write_trials(self) -> None:
+        while self._unwritten:
+            record = self._trials[name := self._unwritten.pop()]
+            row = layout.encode_record(record) if record else None
+            self.table.set(layout.TRIALS + layout.to_bytes(name), row)
+
     def _replace(self, path: str, old: Entry | None, new: Entry | None) -> None:
         if old == new:
             return
         self._directories.discard(path)
         for entry, sign in ((old, -1), (new, 1)):
-            if (
-                entry
-                and not isinstance(entry, Directory)
-                and not paths.is_within(path, paths.PARTS)
-            ):
+            if entry and not isinstance(entry, Directory) and not paths.is_under(path, paths.PARTS):
                 self._files += sign
                 self._size += sign * entry.size if isinstance(entry, File) else 0
                 self._touched.add(path)
@@ -143,22 +159,21 @@ class Draft(View):
         self.edits += 1
 
     def _measure(
-        self, trial: str, path: str, checkpoint: Checkpoint, record: TrialRecord
+        self, trial: str, path: str, checkpoint: Checkpoint | None, old: Checkpoint | None
     ) -> Checkpoint | None:
         """The record of what is at the path now. Notes the version that this displaces."""
         size, parts = 0, []
-        for inner, entry in self.subtree(path):
+        for inner, entry in self.subtree(path) if checkpoint else ():
             if not isinstance(entry, Directory):
                 size += entry.size if isinstance(entry, File) else 0
                 parts += [layout.to_bytes(inner), entry.version.encode()]
         version = version_of(*parts)
-        old = record.checkpoints.get(path)
-        if old and old.version == version:
+        if checkpoint and old and old.version == version:
             return replace(old, kind=checkpoint.kind, step=checkpoint.step)
         if old and old.snapshot != self.id:
             self.retired.append(
                 Retired(trial, path, old, bool(parts), old.snapshot <= self.joined_at)
             )
-        if not parts:
+        if not (checkpoint and parts):
             return None
         return Checkpoint(checkpoint.kind, checkpoint.step, size, self.id, version)

@@ -7,7 +7,8 @@ from typing import Annotated, Protocol, TypeAlias
 import msgspec
 from blake3 import blake3
 
-from syncd.store.limits import KIB, LARGEST_EXTENT
+from syncd.config.units import KIB
+from syncd.store.limits import LARGEST_EXTENT
 
 _BLOCK = 512 * KIB
 

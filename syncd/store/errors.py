@@ -7,11 +7,21 @@ class StoreRefusedError(StoreError):
     """The store said no, and waiting will not change that: a missing bucket, bad credentials."""
 
 
+class StoreFullError(StoreRefusedError):
+    """The disk or the quota of a store in a directory is used up."""
+
+
 class DamageError(StoreError):
     """Something that a snapshot needs is missing, or is not what was written."""
 
     def __init__(self, problem: str, remedy: str = "run `syncd verify` on the store") -> None:
         super().__init__(problem, remedy)
+        self.cause = self.problem
+        """The problem without the name of the snapshot that has it."""
+
+
+class RolledBackError(StoreError):
+    """The store no longer has a snapshot that it had shown as its newest."""
 
 
 class NoSnapshotError(StoreError):

@@ -8,13 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from syncd.base import paths
 from syncd.base.parallel import run_all
+from syncd.base.words import listed
+from syncd.config.units import MIB
 from syncd.errors import StoreError, SyncdError, UsageError
-from syncd.store import paths
 from syncd.store.entries import Directory, File, version_of
 from syncd.store.errors import DamageError
 from syncd.store.export_target import ExportTarget, Found
-from syncd.store.limits import MIB
 from syncd.store.links import resolve
 from syncd.store.restore_plan import choose
 from syncd.store.restoring import RestoreResult
@@ -84,7 +85,7 @@ def _choose(
 ) -> dict[str, _Copy]:
     """By name in the target. A link to a file stands for that file."""
     plan = choose(snapshot, path, select, strip=strip)
-    top = path if isinstance(snapshot.lookup(path), Directory) else paths.parent(path)
+    top = path if isinstance(snapshot.lookup(path), Directory) else paths.parent_of(path)
     is_one_checkpoint = strip and _is_checkpoint(snapshot, top)
     copies, left_out = {}, []
     for name, entry in plan.entries.items():
@@ -99,10 +100,10 @@ def _choose(
         else:
             left_out.append(name)
     if left_out:
-        log.warning("left out links that lead to no stored file: %s", _some_of(left_out))
+        log.warning("left out links that lead to no stored file: %s", listed(sorted(left_out), 5))
     if odd := [name for name in copies if name != name.encode(errors="replace").decode()]:
         raise UsageError(
-            f"cannot export names that are not UTF-8: {_some_of(odd)}",
+            f"cannot export names that are not UTF-8: {listed(sorted(odd), 5)}",
             "leave them out with --exclude, or restore to a directory",
         )
     return copies
@@ -135,7 +136,7 @@ class _Export:
         if foreign and not force:
             raise SyncdError(
                 f"{self._target.url} has files that differ from the snapshot's: "
-                f"{_some_of(foreign)}",
+                f"{listed(sorted(foreign), 5)}",
                 "export to another URL, or overwrite them with --force",
             )
         due = differing | (self._copies.keys() - found.keys())
@@ -198,8 +199,9 @@ class _Export:
         """Some filesystems quietly change a name, or cut an object short."""
         sizes = {name: item.size for name, item in found.items()}
         if lost := [name for name, c in self._copies.items() if sizes.get(name) != c.file.size]:
+            names = listed(sorted(lost), 5)
             raise StoreError(
-                f"{self._target.url} did not keep these as they were sent: {_some_of(lost)}",
+                f"{self._target.url} did not keep these as they were sent: {names}",
                 "leave them out with --exclude, or restore to a directory",
             )
         proofs = {n: [found[n].stamp, c.proof(found[n])] for n, c in self._copies.items()}
@@ -224,8 +226,3 @@ def _is_ours(noted: list[str] | None, found: Found) -> bool:
 def _is_checkpoint(snapshot: Snapshot, path: str) -> bool:
     records = (snapshot.trial(above) for above in paths.ancestors(path))
     return any(record and path in record.checkpoints for record in records)
-
-
-def _some_of(names: list[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(sorted(names)[:5]) + more

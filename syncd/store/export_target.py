@@ -4,15 +4,16 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from syncd.base import paths
 from syncd.base.redaction import redact
+from syncd.config.units import MIB
 from syncd.errors import StoreError, SyncdError
-from syncd.store import paths
 from syncd.store.backends import backend_for
 from syncd.store.backends.clouds import AzureBackend, GcsBackend, S3Backend
 from syncd.store.backends.retrying import RetryingBackend
 from syncd.store.entries import Content, hash_of, version_of
 from syncd.store.format import to_bytes
-from syncd.store.limits import MIB, Limits
+from syncd.store.limits import Limits
 from syncd.store.restorer import TEMPORARY_PREFIX
 
 _SMALLEST_PART = 8 * MIB
@@ -92,7 +93,7 @@ class ExportTarget:
             raise
 
     def _write_and_rename(self, name: str, pieces: Iterable[bytes]) -> None:
-        folder = paths.parent(name)
+        folder = paths.parent_of(name)
         temporary = f"{folder}/{TEMPORARY_PREFIX}{version_of(to_bytes(name))}"
         self._files.makedirs(folder, exist_ok=True)
         try:

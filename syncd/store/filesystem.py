@@ -11,8 +11,8 @@ from typing import Any, NoReturn, cast
 from fsspec.spec import AbstractFileSystem, make_instance
 from fsspec.utils import stringify_path
 
+from syncd.base import paths
 from syncd.errors import UsageError
-from syncd.store import paths
 from syncd.store.entries import Directory, File, Link
 from syncd.store.links import resolve
 from syncd.store.snapshot import Snapshot
@@ -151,7 +151,7 @@ class SnapshotFileSystem(AbstractFileSystem):  # type: ignore[misc]
         except OSError:
             return None
         passed = (resolve(snapshot, above)[0] for above in paths.ancestors(link))
-        return None if any(paths.is_within(place, real) for place in passed) else entry
+        return None if any(paths.is_under(place, real) for place in passed) else entry
 
 
 class _File(io.BufferedReader):

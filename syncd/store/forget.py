@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from syncd.base import paths
 from syncd.errors import UsageError
-from syncd.store import paths, trash
+from syncd.store import trash
 from syncd.store.draft import Draft
 from syncd.store.entries import Directory, Extent, File
 from syncd.store.errors import NoSnapshotError
@@ -75,7 +76,7 @@ def _remove(draft: Draft, tops: Sequence[str]) -> None:
 
 
 def _is_within(path: str, tops: Sequence[str]) -> bool:
-    return any(paths.is_within(path, top) for top in tops)
+    return any(paths.is_under(path, top) for top in tops)
 
 
 class _Purge:

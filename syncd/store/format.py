@@ -9,10 +9,10 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import zstandard
 
-from syncd.store import paths
+from syncd.base import paths
+from syncd.config.units import MIB
 from syncd.store.entries import Content, Directory, Entry, Extent, File, Link, hash_of, storable
 from syncd.store.errors import DamageError, NewerFormatError
-from syncd.store.limits import MIB
 from syncd.store.records import Summary
 
 VERSION = 1

@@ -3,19 +3,20 @@
 import contextlib
 import logging
 import math
-import random
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from syncd.base.timing import Backoff
+from syncd.config.units import KIB
 from syncd.errors import StoreError
 from syncd.store import format as layout
 from syncd.store.backends import Backend, Listed
 from syncd.store.draft import Draft
-from syncd.store.errors import DamageError, NoSnapshotError
+from syncd.store.errors import DamageError, NoSnapshotError, RolledBackError
 from syncd.store.format import Manifest
-from syncd.store.limits import KIB, Limits
+from syncd.store.limits import Limits
 from syncd.store.pages import Pages
 from syncd.store.records import Summary
 from syncd.store.snapshot import Snapshot
@@ -44,6 +45,7 @@ class History:
         self.newest = 0
         """The highest number seen. It is above the head's only if that snapshot is damaged."""
 
+        self._head_object: Listed | None = None
         self._lock = threading.Lock()
 
     def listing(self, start: int = 0) -> dict[int, Listed]:
@@ -61,15 +63,18 @@ class History:
         with self._lock:
             for _ in range(100):
                 listed = self.listing(start)
-                if max(listed, default=0) < self.head.id:
+                if max(listed, default=0) < self.head.id or self._is_replaced(listed):
                     # Going on from an older state would leave our caller sure of lost files.
-                    raise StoreError(
+                    raise RolledBackError(
                         f"snapshot {self.head.id} has vanished from {self.url}, and none is newer",
-                        "find out what deletes objects there, then start syncd again",
+                        "find out what deletes objects there, then open the store again",
                     )
                 with contextlib.suppress(NoSnapshotError):  # pruned meanwhile, so there is a newer
                     self.head = self._newest_sound(listed)
-                    self.newest = max(listed, default=0)
+                    self.newest, self._head_object = (
+                        max(listed, default=0),
+                        listed.get(self.head.id),
+                    )
                     return self.head, listed
         raise StoreError(f"{self.url} lists snapshots that cannot be read", "try again later")
 
@@ -145,8 +150,8 @@ class History:
             snapshot = Snapshot(self.pages, manifest)
             if not created and losses:
                 # Racing at once would have the same crowd collide again.
-                pause = (time.monotonic() - attempted) * min(2**losses, 64)
-                time.sleep(random.uniform(0, min(pause, _LONGEST_PAUSE)))
+                took = time.monotonic() - attempted
+                time.sleep(Backoff(2 * took, min(64 * took, _LONGEST_PAUSE), 1).pause(losses))
             head, listed = self._settle(snapshot, created)
             summary = head.ancestor(snapshot.id)
             if summary and summary.token == manifest.summary.token:
@@ -179,7 +184,9 @@ class History:
         )
 
     def damaged(self, number: int, cause: DamageError) -> DamageError:
-        return DamageError(f"snapshot {number} of {self.url} is damaged: {cause.problem}")
+        error = DamageError(f"snapshot {number} of {self.url} is damaged: {cause.problem}")
+        error.cause = cause.cause
+        return error
 
     def _settle(self, ours: Snapshot, created: bool) -> tuple[Snapshot, dict[int, Listed]]:
         """The head after an attempt to create. Only its chain says whether the attempt counts."""
@@ -187,9 +194,23 @@ class History:
             # Prune spares the newest snapshot, so a number that was pruned has a higher one.
             with self._lock:
                 if [*(listed := self.listing(ours.id))] == [ours.id]:
-                    self.head, self.newest = ours, ours.id
+                    self.head, self.newest, self._head_object = ours, ours.id, listed[ours.id]
                     return ours, listed
         return self.survey(self.head.id)
+
+    def _is_replaced(self, listed: dict[int, Listed]) -> bool:
+        """Whether another snapshot, or a damaged one, now has the head's number."""
+        if listed.get(self.head.id, self._head_object) == self._head_object:
+            return False
+        try:
+            return (
+                self._read_twice(self.head.id).manifest.summary.token
+                != self.head.manifest.summary.token
+            )
+        except DamageError:
+            return max(listed) == self.head.id
+        except NoSnapshotError:
+            return False
 
     def _newest_sound(self, listed: dict[int, Listed]) -> Snapshot:
         for number in reversed(listed):

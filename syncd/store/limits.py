@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from syncd.config.budget import CHUNK, Budget
-
-KIB = 1024
-MIB = 1024 * KIB
+from syncd.config.units import KIB, MIB
 
 LARGEST_EXTENT = 64 * MIB
 

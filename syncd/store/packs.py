@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import zstandard
 
+from syncd.config.units import KIB, MIB
 from syncd.store.backends import Backend
 from syncd.store.entries import Extent, hash_of
 from syncd.store.errors import DamageError
 from syncd.store.format import decompress
-from syncd.store.limits import KIB, MIB
 
 _SAMPLE = 16 * KIB
 # Weights shrink by a fifth at best, which is not worth a core of the trainer's. Text does better.
@@ -132,8 +132,13 @@ def unpack(extent: Extent, stored: bytes) -> bytes:
 
 
 def read_group(backend: Backend, group: Sequence[Extent]) -> Iterator[tuple[Extent, bytes]]:
+    """One bad transfer is no damage, so wrong bytes are fetched once more."""
     for extent, stored in fetch(backend, group):
-        yield extent, unpack(extent, stored)
+        try:
+            data = unpack(extent, stored)
+        except DamageError:
+            data = unpack(*next(fetch(backend, [extent])))
+        yield extent, data
 
 
 def read_extent(backend: Backend, extent: Extent) -> bytes:

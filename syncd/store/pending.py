@@ -41,6 +41,10 @@ class PendingPacks:
         with self._lock:
             return extent in self._extents.get(extent.pack, ()) and self._is_current(extent.pack)
 
+    def packs(self) -> set[bytes]:
+        with self._lock:
+            return {*self._periods}
+
     def find(self, digest: bytes) -> Extent | None:
         extent = self._by_hash.get(digest)
         return extent if extent and extent in self else None

@@ -9,7 +9,7 @@ from syncd.base.parallel import run_all
 from syncd.store import format as layout
 from syncd.store import trash
 from syncd.store.backends import Backend, Listed
-from syncd.store.errors import DamageError, NoSnapshotError
+from syncd.store.errors import DamageError, NoSnapshotError, StoreFullError
 from syncd.store.history import History, object_name
 from syncd.store.identity import store_time
 from syncd.store.repack import Repacker
@@ -64,19 +64,26 @@ def prune(
     history: History, retention: Retention, *, dry_run: bool, unless_within: float
 ) -> PruneResult:
     backend = history.backend
-    now = time.time() if dry_run else store_time(backend)
+    now, is_full = time.time(), False
+    try:
+        now = now if dry_run else store_time(backend)
+    except StoreFullError:  # so it is a directory, which has our clock
+        is_full = True
     lists = backend.list("trash")
     if now and any(0 <= now - item.time < unless_within for item in lists):
         return PruneResult()
-    if unless_within and not dry_run:
+    if unless_within and not (dry_run or is_full):
         trash.add(backend, ())  # tells the other daemons that this turn is taken
     plan = _plan(history, retention, lists, now)
     repacked = len(plan.to_repack)
     if not dry_run:
         if plan.to_repack:
             repacker = Repacker(history, plan.to_repack)
-            paths = repacker.prepare(history.head)  # beforehand, or busy writers would always win
-            history.commit("prune", lambda draft: repacker.edit(draft, paths))
+            try:
+                paths = repacker.prepare(history.head)  # beforehand, or busy writers would win
+                history.commit("prune", lambda draft: repacker.edit(draft, paths))
+            except StoreFullError:
+                repacked = 0
             plan = _plan(history, retention, lists, now)
         _carry_out(history, plan)
     freed, waiting = (
@@ -185,11 +192,11 @@ def _carry_out(history: History, plan: _Plan) -> None:
         for start in range(0, len(plan.removed), 256):
             _remove_unless_pinned(history, plan, plan.removed[start : start + 256])
         plan.removed = [number for number in plan.removed if number not in plan.kept]
-    if plan.removed or plan.to_trash:
-        trash.add(backend, plan.to_trash)
     trash.empty(history, plan.to_delete, plan.ripe_lists)
     for name in plan.abandoned:
         backend.delete(f"packs/{name}")
+    if plan.removed or plan.to_trash:  # the only write, for which a full disk has room by now
+        trash.add(backend, plan.to_trash)
 
 
 def _remove_unless_pinned(history: History, plan: _Plan, numbers: list[int]) -> None:

@@ -35,6 +35,9 @@ class Owner:
     former: tuple[str, ...] = ()
     """The writers that were displaced, oldest first."""
 
+    def has_displaced(self, writer: str) -> bool:
+        return writer in self.former
+
 
 @dataclass(frozen=True, slots=True)
 class TrialRecord:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from syncd.base import paths
 from syncd.base.parallel import run_all
 from syncd.errors import UsageError
-from syncd.store import paths
 from syncd.store.entries import Directory, Entry, File, Link
 from syncd.store.errors import DamageError
 from syncd.store.snapshot import Snapshot
@@ -50,8 +50,8 @@ def choose(
 
     top = ""
     if strip:
-        top = path if isinstance(found[path], Directory) else paths.parent(path)
-    moved = {p: p[len(top) :].lstrip("/") for p in sorted(chosen) if paths.is_within(p, top)}
+        top = path if isinstance(found[path], Directory) else paths.parent_of(path)
+    moved = {p: p[len(top) :].lstrip("/") for p in sorted(chosen) if paths.is_under(p, top)}
     recorded = (inner for trial in snapshot.trials().values() for inner in trial.checkpoints)
     checkpoints = {moved[inner] for inner in recorded if moved.get(inner)}
     return RestorePlan({new: found[old] for old, new in moved.items()}, checkpoints)
@@ -62,7 +62,7 @@ def compare(plan: RestorePlan, target: Path, threads: int) -> None:
     files = []
     plan.identical.add("")
     for path, entry in plan.entries.items():
-        if not path or paths.parent(path) not in plan.identical:
+        if not path or paths.parent_of(path) not in plan.identical:
             continue
         try:
             status = os.lstat(target / path)

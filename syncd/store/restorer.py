@@ -9,14 +9,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from syncd.base import linux
+from syncd.base import linux, paths
 from syncd.base.parallel import run_all
-from syncd.store import packs, paths
+from syncd.config.units import MIB
+from syncd.store import packs
 from syncd.store.backends import Backend
 from syncd.store.backends.local import sync_directory
 from syncd.store.entries import Directory, Entry, Extent, File, Link, version_of
 from syncd.store.format import to_bytes
-from syncd.store.limits import MIB, Limits
+from syncd.store.limits import Limits
 from syncd.store.restore_plan import RestorePlan
 from syncd.store.snapshot import IMPLIED_DIRECTORY
 
@@ -37,7 +38,9 @@ class Restorer:
         for path in self._missing:
             groups[self._plan.checkpoint_around(path)].append(path)
         loose = groups.pop(None, [])
-        for path in sorted({paths.parent(path) for path in self._missing} & self._plan.identical):
+        for path in sorted(
+            {paths.parent_of(path) for path in self._missing} & self._plan.identical
+        ):
             _make_writable(self._target / path)
         for path in loose:
             if isinstance(self._missing[path], Directory):
@@ -55,7 +58,7 @@ class Restorer:
                 with contextlib.suppress(OSError):  # the next restore replaces what is left
                     self._staged(path).unlink()
             raise
-        changed = {paths.parent(path) for path in self._missing}
+        changed = {paths.parent_of(path) for path in self._missing}
         run_all(lambda path: sync_directory(self._target / path), [*changed], self._threads)
         for path, entry in reversed(self._plan.entries.items()):
             if path not in self.files:
@@ -67,7 +70,7 @@ class Restorer:
 
     def _staged(self, path: str, purpose: str = "file") -> Path:
         """The same on every run, so that a killed restore leaves nothing after the next one."""
-        folder = paths.parent(self._plan.checkpoint_around(path) or path)
+        folder = paths.parent_of(self._plan.checkpoint_around(path) or path)
         return self._target / folder / f"{TEMPORARY_PREFIX}{version_of(purpose, to_bytes(path))}"
 
     def _download(self, progress: Callable[[int, int], None]) -> None:
@@ -114,7 +117,7 @@ class Restorer:
             final.rename(hidden)
         for path in members:  # what a killed restore had hidden is used again
             self._put(path, hidden / path[len(checkpoint) + 1 :])
-        for folder in {paths.parent(path[len(checkpoint) + 1 :]) for path in members}:
+        for folder in {paths.parent_of(path[len(checkpoint) + 1 :]) for path in members}:
             sync_directory(hidden / folder)
         _remove(final)
         hidden.rename(final)

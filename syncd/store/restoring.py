@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from syncd.base import paths
+from syncd.base.words import listed
 from syncd.errors import SyncdError
-from syncd.store import paths
 from syncd.store.backends import local_path_of
 from syncd.store.entries import Directory
 from syncd.store.errors import DamageError
@@ -99,10 +100,8 @@ def restore(
 
 
 def _refusal(plan: RestorePlan, target: Path) -> SyncdError:
-    shown = ", ".join(sorted(plan.differing)[:5])
-    more = f" and {len(plan.differing) - 5} more" if len(plan.differing) > 5 else ""
     return SyncdError(
-        f"{target} has files that differ from the snapshot's: {shown}{more}",
+        f"{target} has files that differ from the snapshot's: {listed(sorted(plan.differing), 5)}",
         "restore to another directory, or overwrite them with --force",
     )
 

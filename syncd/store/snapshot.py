@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from syncd.base.paths import PARTS, is_under
 from syncd.store import format as layout
 from syncd.store.entries import Directory, Entry, File
 from syncd.store.format import Manifest
 from syncd.store.pages import Pages
-from syncd.store.paths import PARTS, is_within
 from syncd.store.reader import ContentReader
 from syncd.store.records import Summary, TrialRecord
 from syncd.store.table import Table
@@ -45,7 +45,7 @@ class View:
             yield from self._entries(layout.to_bytes(path) + b"\0")
             yield from self._entries(layout.to_bytes(path) + b"/")
         else:
-            yield from (found for found in self.all_entries() if not is_within(found[0], PARTS))
+            yield from (found for found in self.all_entries() if not is_under(found[0], PARTS))
 
     def all_entries(self) -> Iterator[tuple[str, Entry]]:
         """What `walk` gives from the root, and the parts of checkpoints that it leaves out."""

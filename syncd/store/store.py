@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakSet
 
+from syncd.base import paths as store_paths
 from syncd.base.redaction import redact
-from syncd.store import paths as store_paths
 from syncd.store.backends import backend_for, local_path_of
 from syncd.store.backends.paced import PacedBackend
 from syncd.store.backends.retrying import RetryingBackend
@@ -48,7 +49,7 @@ class Store:
             backend = PacedBackend(backend, limits.bandwidth)
         self._history = History(RetryingBackend(backend, self.url, limits), self.url, limits)
         self._experiment: Experiment | None = None
-        self._writers: list[Writer] = []
+        self._writers: WeakSet[Writer] = WeakSet()
         self._pruned: tuple[Retention, int] | None = None
         self._prune_again = 0.0
 
@@ -62,8 +63,8 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        while self._writers:
-            self._writers.pop().close()
+        for writer in [*self._writers]:
+            writer.close()
         self._history.backend.close()
 
     def experiment(self) -> Experiment | None:
@@ -110,7 +111,7 @@ class Store:
         """
         writer = Writer(self._history, name, experiment, Path(state_dir) if state_dir else None)
         self._experiment = writer.experiment
-        self._writers.append(writer)
+        self._writers.add(writer)
         return writer
 
     def pin(self, id: int | None = None) -> int:  # noqa: A002

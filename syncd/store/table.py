@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from heapq import merge
 
+from syncd.config.units import KIB
 from syncd.store.entries import Extent
-from syncd.store.limits import KIB
 from syncd.store.packs import PackSeries
 from syncd.store.pages import Page, Pages
 

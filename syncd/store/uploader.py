@@ -2,18 +2,18 @@
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from functools import partial
 from itertools import accumulate
 
 from syncd.base.parallel import FairSlots, run_all
 from syncd.base.priority import WORTH_A_THREAD, Background
+from syncd.config.units import KIB
 from syncd.store import format as layout
 from syncd.store.cutting import chunks, extents_to_keep
 from syncd.store.entries import Content, Extent, File, Source, hash_of
 from syncd.store.errors import DamageError
 from syncd.store.history import History
-from syncd.store.limits import KIB
 from syncd.store.packs import Pack, compress_if_it_pays
 from syncd.store.pending import PendingPacks
 from syncd.store.snapshot import Snapshot
@@ -24,7 +24,10 @@ _NO_TURN = contextlib.nullcontext()
 
 
 class Uploader:
-    def __init__(self, history: History, pending: PendingPacks, background: Background) -> None:
+    def __init__(
+        self, history: History, pending: PendingPacks, background: Background, lost: Set[bytes]
+    ) -> None:
+        self._lost = lost
         self._background = background
         self._history = history
         self._pending = pending
@@ -77,6 +80,11 @@ class Uploader:
                 self._seal()
             waiting = [pack for pack in self._sealed if pack in packs]
         run_all(self._send, waiting, self._history.limits.concurrency)
+
+    def sent_packs(self) -> set[bytes]:
+        """Those that the store has been given, and that no snapshot names yet."""
+        with self._lock:
+            return self._pending.packs() - {self._open.id, *self._sealed}
 
     def _place(
         self, source: Source, offset: int, size: int, previous: dict[bytes, Extent]
@@ -136,6 +144,8 @@ class Uploader:
         return extent if extent and self._may_name(extent) else None
 
     def _may_name(self, extent: Extent) -> bool:
+        if extent.pack in self._lost:
+            return False
         try:
             return extent in self._pending or self._history.head.names_pack(extent.pack)
         except DamageError:  # as above

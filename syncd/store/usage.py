@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from syncd.store import paths
+from syncd.base import paths
 from syncd.store.entries import Directory, Extent, File
 from syncd.store.errors import NoSnapshotError
 from syncd.store.retention import Retention

@@ -1,11 +1,12 @@
 """Finds out which snapshots can be restored."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from syncd.base import paths
 from syncd.base.parallel import run_all
-from syncd.store import packs, paths
+from syncd.store import packs
 from syncd.store.entries import Directory, Extent, File
 from syncd.store.errors import DamageError, NoSnapshotError
 from syncd.store.history import History
@@ -86,7 +87,7 @@ class _Checker:
                 raise self._history.no_snapshot(number)
             files = self._files_of(snapshot, path)
         except DamageError as error:
-            return error.problem.rpartition(" is damaged: ")[2]
+            return error.cause
         self._judge({extent for file in files.values() for extent in file.content.extents})
         problems = [
             f"{inner}: {problem}"
@@ -109,7 +110,7 @@ class _Checker:
         if not entries:
             raise DamageError(f"it has no {path}")
         for inner in entries:
-            if inner != path and not isinstance(entries.get(paths.parent(inner)), Directory):
+            if inner != path and not isinstance(entries.get(paths.parent_of(inner)), Directory):
                 raise DamageError(f"{inner} is in no directory")
         files = {inner: entry for inner, entry in entries.items() if isinstance(entry, File)}
         snapshot.trials()
@@ -139,12 +140,10 @@ class _Checker:
 
     def _read(self, group: list[Extent]) -> None:
         try:
-            fetched = list(packs.fetch(self._history.backend, group))
+            deque(packs.read_group(self._history.backend, group), maxlen=0)
         except DamageError as error:
-            self._verdicts.update(dict.fromkeys(group, error.problem))
-            return
-        for extent, stored in fetched:
-            try:
-                packs.unpack(extent, stored)
-            except DamageError as error:
-                self._verdicts[extent] = error.problem
+            if len(group) == 1:
+                self._verdicts[group[0]] = error.problem
+                return
+            for extent in group:
+                self._read([extent])

@@ -43,7 +43,9 @@ class Writer:
         self._pending.keep_only(lambda packs: trash.intact(history, packs))
         self.limits = history.limits
         self.background = Background()
-        self._uploader = Uploader(history, self._pending, self.background)
+        self.lost: set[bytes] = set()
+        """The packs that were found missing. Their bytes are sent again, and not built upon."""
+        self._uploader = Uploader(history, self._pending, self.background, self.lost)
         self._committing = threading.Lock()
 
     @property
@@ -53,6 +55,15 @@ class Writer:
 
     def refresh(self) -> Snapshot:
         return self._history.refresh()
+
+    def look_for_lost_packs(self) -> None:
+        """Compare the packs that the head names, or that wait for a commit, with a listing."""
+        named, sent = self.head.packs(), self._uploader.sent_packs()
+        if named or sent:
+            stored = trash.stored_packs(self._history.backend.list("packs")).keys()
+            self._pending.keep_only(lambda packs: packs - (sent - stored))
+            if missing := named - stored:  # unless the head was pruned meanwhile
+                self.lost |= missing & self.refresh().packs()
 
     def upload(
         self, source: Source, *, previous: Content | None = None, append: bool = False
@@ -79,7 +90,9 @@ class Writer:
             draft.joined_at = self._joined_at
             rejected.clear()
             for position, change in enumerate(changes):
-                if rejection := apply(change, draft, self.name, self._pending.__contains__):
+                if rejection := apply(
+                    change, draft, self.name, self._pending.__contains__, self.lost
+                ):
                     rejected[position] = rejection
 
         def accepted() -> list[Change]:

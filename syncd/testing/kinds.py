@@ -10,7 +10,7 @@ import pytest
 
 from syncd.base import registry
 from syncd.capture import Candidate, CheckpointKind
-from syncd.capture.kind import without_numbers
+from syncd.capture.checkpoints.names import without_numbers
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ import pytest
 
 from syncd.capture import database_copier
 from syncd.capture.databases import copy_database, is_open_in_this_process, is_side_file, is_sqlite
-from syncd.capture.writers import NotReadyError
+from syncd.capture.readiness import NotReadyError
 
 ACCOUNTS = 400
 OPEN = """

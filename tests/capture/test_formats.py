@@ -54,8 +54,7 @@ def safetensors(end=40):
 STATE = {"step": 46, "weights": bytes(range(256)), "kind": range(3), "big": 1 << 70}
 NESTED = np.dtype([("a", "u1"), (("title", "b"), "f8", (2, 3)), ("c", [("d", "U3")])], align=True)
 PROVED = {
-    **{n: real(n) for n in ("protocol2.pt", "protocol4.pt", "script.pt", "user_block.h5")},
-    **{f"version{n}.h5": real(f"version{n}.h5") for n in (0, 2, 3)},
+    **{n: real(n) for n in ("protocol2.pt", "protocol4.pt", "script.pt")},
     **{f"protocol{n}.pkl": pickle.dumps(STATE, n) for n in (2, 3, 4, 5)},
     "a.safetensors": safetensors(),
     "plain.npy": npy(np.ones((3, 4), order="F")),
@@ -68,7 +67,9 @@ PROVED = {
     "object_field.npy": npy(np.zeros(2, [("a", "i4"), ("b", "O")])),
 }
 UNPROVED = {
-    **{n: real(n) for n in ("legacy.pt", "protocol2.joblib", "protocol4.joblib")},
+    **{n: real(n) for n in ("legacy.pt", "protocol2.joblib", "protocol4.joblib", "user_block.h5")},
+    # An exception that unwinds the writer of HDF5 leaves a file of the stated length.
+    **{f"version{n}.h5": real(f"version{n}.h5") for n in (0, 2, 3)},
     "a.npz": zipped({"a.npy": PROVED["plain.npy"]}),
     "comment.zip": zipped({"a": b"a"}, comment=b"holds PK\5\6, as an end record does"),
     "folder.zip": zipped({"results/data.pkl": pickle.dumps(STATE)}),
@@ -150,7 +151,8 @@ def test_a_large_user_block_is_passed_only_under_a_telling_name(look):
     data = bytearray(real("version0.h5"))
     struct.pack_into("<Q", data, 24, 8192)
     struct.pack_into("<Q", data, 40, 8192 + len(data))
-    assert look(bytes(8192) + data, "a.h5") == WHOLE
+    assert look(bytes(8192) + data, "a.h5") == UNCHECKED
+    assert look(bytes(8192) + data[:-1], "a.h5") == CUT
     assert look(bytes(8192) + data[:-1], "a.h5") == CUT
     assert look(bytes(8192) + data[:-1], "a.bin") == UNCHECKED
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from syncd.capture import CheckpointKind
-from syncd.capture.kind import without_numbers
+from syncd.capture.checkpoints.names import without_numbers
 from syncd.capture.recognition import Kinds
 from syncd.capture.view import Role
 from syncd.config.settings import Settings
-from syncd.daemon.components import Components
+from syncd.daemon import wiring
 
 LAYOUTS = Path(__file__).parents[1] / "fixtures/layouts"
 
@@ -19,7 +19,8 @@ def lay_out(root, paths, **options):
     for path in paths:
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).mkdir(exist_ok=True) if path.endswith("/") else (root / path).touch()
-    scanner = Components(Settings.of(root, {"to": "memory://x", "once": True, **options})).scanner
+    settings = Settings.of(root, {"once": True, **options})
+    scanner, _ = wiring.capture_for(settings, wiring.catalog_for(settings), [root / ".state"])
     scanner.scan()
     return {
         trial: sorted(

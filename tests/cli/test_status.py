@@ -9,7 +9,7 @@ from syncd.cli._terminal import width_of
 from syncd.daemon.reporting.client import Heartbeat, StatusView
 from syncd.daemon.reporting.report import REPORT_FILE, SafeCheckpoint, TrialReport
 from syncd.metrics import RunStatus
-from syncd.snapshotter import Waiting
+from syncd.status import Waiting
 from tests.support.command import syncd, syncd_in_background
 from tests.support.node import write
 from tests.support.waiting import wait_for

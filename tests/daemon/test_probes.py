@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from syncd.base.timing import Timings
 from syncd.daemon.reporting import health as health
 from syncd.daemon.reporting.client import StatusClient
 from syncd.errors import StoreError, UsageError
@@ -78,9 +79,8 @@ def test_a_hung_upload_turns_health_red_though_logs_arrive(root, start, monkeypa
         write_object(self, name, data)
 
     monkeypatch.setattr(LocalBackend, "write", hang_on_chunks)
-    monkeypatch.setattr(health, "LEAST_STALL_SECONDS", 1)
     (root / "a/data.bin").write_bytes(random.Random(0).randbytes(9 << 20))
-    start(listen=(port := free_port()), interval=0.2)
+    start(listen=(port := free_port()), interval=0.2, timings=Timings(least_stall=1))
 
     def health_under_a_trainer():
         append(root / "a/metrics.jsonl", '{"step": 2}\n')
@@ -102,8 +102,7 @@ def test_the_watchdog_is_fed_while_the_store_is_down(start, systemd, monkeypatch
         raise StoreError("the store is down")
 
     monkeypatch.setattr("syncd.store.Store.writer", down)
-    monkeypatch.setattr(health, "SECONDS_UNTIL_STUCK", 0.5)
-    start(listen=(port := free_port()), interval=0.1)
+    start(listen=(port := free_port()), interval=0.1, timings=Timings(stuck=0.5))
     assert "READY=1" in systemd()
     beats = []
     wait_for(lambda: beats.extend(systemd()) or beats.count("WATCHDOG=1") > 25)
@@ -116,16 +115,16 @@ def test_the_watchdog_is_fed_while_the_store_is_down(start, systemd, monkeypatch
     "hung", ["syncd.capture.root.Root.stamp", "syncd.snapshotter.commit.Committer.commit"]
 )
 def test_the_watchdog_starves_while_the_daemon_is_stuck(root, start, systemd, monkeypatch, hung):
-    monkeypatch.setattr(health, "SECONDS_UNTIL_STUCK", 0.5)
-    monkeypatch.setattr("syncd.daemon.reporting.client._SILENT_SECONDS", 2.5)
-    start(listen=(port := free_port()), interval=0.1)
+    start(listen=(port := free_port()), interval=0.1, timings=Timings(stuck=0.5))
     wait_for(lambda: "WATCHDOG=1" in systemd())
     healed = threading.Event()
     with monkeypatch.context() as patch:
-        patch.setattr(hung, lambda *_: healed.wait() and 0)
+        patch.setattr(hung, lambda *_: healed.wait() and [])
         try:
             wait_for(lambda: get(port, "/livez")[0] == 503)
-            wait_for(lambda: StatusClient(root, None).listen()[0].state == "stuck")
+            wait_for(
+                lambda: StatusClient(root, None, Timings(silent=2.5)).listen()[0].state == "stuck"
+            )
             wait_for(lambda: not systemd() and _no_notice_comes(systemd))
         finally:
             patch.undo()

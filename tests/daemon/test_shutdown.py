@@ -10,9 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from syncd import Daemon
-from syncd.config.settings import Settings
 from syncd.daemon import quiescence as quiescence
-from syncd.daemon.components import Components
 from tests.run import trainer
 from tests.run.jobs import Job, descendants, is_alive, python, wait_for_line
 from tests.support.command import in_background, syncd_in_background
@@ -111,9 +109,9 @@ def test_how_long_a_sidecar_waits(tmp_path, monkeypatch, busy, seconds):
     monkeypatch.setattr(quiescence, "time", clock)
     root = tmp_path / "root"
     write_rows(root / "metrics.jsonl", [1])
-    parts = Components(Settings.of(root, {"to": tmp_path / "store", "poll": True}))
+    daemon = Daemon(root, to=tmp_path / "store", poll=True)
     with open(root / "metrics.jsonl", "a" if busy == "holds its log open" else "r"):
-        quiescence.wait_until_quiet(parts, lambda: now >= 20)
+        daemon.wait_until_quiet(lambda: now >= 20)
     assert now == pytest.approx(seconds, abs=0.8)
 
 

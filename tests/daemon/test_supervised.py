@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from syncd import DaemonProcess, SyncdError
-from syncd.daemon.supervised import JobDaemon
+from syncd.base.timing import Timings
 from syncd.errors import UsageError
-from syncd.process import link
 from tests.run import trainer
 from tests.run.jobs import daemon_of, is_alive, python, wait_for_line
 from tests.support.command import in_background
@@ -21,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 def daemon_for(job, **options):
     job.root.mkdir(exist_ok=True)
-    return JobDaemon(job.root, to=job.store, state=job.state, settle=0.1, **options)
+    return DaemonProcess(job.root, to=job.store, state=job.state, settle=0.1, **options)
 
 
 def test_it_is_light_to_import():
@@ -64,15 +63,13 @@ def test_a_new_child_hears_the_state_again_but_no_attempt_twice(job, mlflow_proj
     assert run.state == "paused"
 
 
-def test_a_hung_child_blocks_no_order_and_is_replaced(job, monkeypatch):
-    with daemon_for(job, interval=3600) as daemon:
+def test_a_hung_child_blocks_no_order_and_is_replaced(job):
+    with daemon_for(job, interval=3600, timings=Timings(missed_heartbeats=8)) as daemon:
         os.kill(hung := daemon.pid, signal.SIGSTOP)
         for _ in range(5000):  # more than a pipe holds
             daemon.request_pass()
         assert daemon.flush(0).problems == ("the daemon did not answer in time",)
-        with monkeypatch.context() as patch:
-            patch.setattr(link, "MOST_MISSED_HEARTBEATS", 1)
-            wait_for(lambda: not is_alive(hung))
+        wait_for(lambda: not is_alive(hung))
         assert daemon.flush().is_safe
 
         (job.root / "early.txt").write_text("long before the interval is over")
@@ -87,7 +84,7 @@ def test_what_was_left_is_named_though_the_last_word_never_comes(job):
     with daemon_for(job) as daemon:
         trainer.save(job.root, 1, files=trainer.FILES)
         daemon.hurry(600)
-        wait_for(lambda: daemon._interim.get("waiting"))
+        wait_for(lambda: (status := daemon._progress.status) and status.waiting)
         os.kill(daemon.pid, signal.SIGSTOP)
         status = daemon.stop(grace=0.1)
     assert status.problems == ("the daemon did not answer in time",)

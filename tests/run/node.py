@@ -3,7 +3,6 @@
 from syncd import Daemon
 from syncd.capture.exclusions import ASIDE
 from syncd.config.settings import Settings
-from syncd.daemon.components import Components
 from syncd.run.preparation import Preparation
 
 
@@ -19,12 +18,11 @@ class Node:
             assert daemon.flush().is_safe
 
     def preparation(self, command="one"):
-        self.parts = Components(Settings.of(self.root, self.options))
-        return Preparation(self.parts, command)
+        return Preparation(Settings.of(self.root, self.options), command)
 
     def resume_from(self):
         point = self.preparation().first().resume_from
-        return point and point.path
+        return point and point.target
 
     def aside(self):
         return {

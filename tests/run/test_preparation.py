@@ -7,7 +7,6 @@ from syncd import Store
 from syncd.capture.exclusions import ASIDE
 from syncd.run.command import fingerprint
 from syncd.run.preparation import DisplacedError
-from syncd.run.resumption import ResumeCheck
 from tests.run import trainer
 from tests.run.node import Node
 from tests.support.command import picture
@@ -98,7 +97,7 @@ def test_checkpoints_that_are_not_whole_go_aside(old):
         trainer.save(old.root, step)
     (old.root / "last.ckpt").write_bytes(b"weights")
     old.sync()
-    (old.root / "checkpoint-1/model.bin").unlink()
+    (old.root / "checkpoint-3/model.bin").unlink()  # no later one is stored, so it is no rotation
     (old.root / "checkpoint-2/model.bin").write_bytes(b"saved again, in part")
     trainer.save(old.root, 4)
     trainer.save(old.root, 5, files=trainer.FILES)
@@ -108,7 +107,7 @@ def test_checkpoints_that_are_not_whole_go_aside(old):
     (old.root / "newest").symlink_to("checkpoint-5")
 
     assert old.resume_from() == "checkpoint-4"
-    assert old.aside() == {"last.ckpt", "newest", *(f"checkpoint-{n}" for n in (1, 2, 5, 6))}
+    assert old.aside() == {"last.ckpt", "newest", *(f"checkpoint-{n}" for n in (2, 3, 5, 6))}
     assert [trainer.load(path) for path in sorted(old.root.glob("checkpoint-*"))] == [1, 2, 3, 4]
     assert (old.root / "last.ckpt").read_bytes() == b"weights"
 
@@ -208,8 +207,8 @@ def test_secrets_are_no_part_of_a_fingerprint(secret):
 def test_a_trainer_that_starts_over_is_noticed(new, log, mode, steps, verdict):
     write_rows(new.root / "version_0/metrics.jsonl", range(1, 26))
     trainer.save(new.root, 20)
-    point = new.preparation().first().resume_from
-    check = ResumeCheck(new.parts, point)
+    preparation = new.preparation()
+    check = preparation.resume_check(preparation.first().resume_from)
     write_rows(new.root / log / "metrics.jsonl", steps, loss=7, mode=mode)
     assert check._has_started_over() is verdict
 
@@ -217,7 +216,7 @@ def test_a_trainer_that_starts_over_is_noticed(new, log, mode, steps, verdict):
 @pytest.mark.parametrize(("step", "verdict"), [(10, True), (30, False)])
 def test_without_logs_its_next_checkpoint_tells(new, step, verdict):
     trainer.save(new.root, 20)
-    point = new.preparation().first().resume_from
-    check = ResumeCheck(new.parts, point)
+    preparation = new.preparation()
+    check = preparation.resume_check(preparation.first().resume_from)
     trainer.save(new.root, step)
     assert check._has_started_over() is verdict

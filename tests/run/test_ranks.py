@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from syncd import Daemon, Store
+from syncd.base.timing import Timings
 from syncd.errors import UsageError
 from syncd.run.preparation import DisplacedError
-from syncd.snapshotter.ranks import ranks as protocol
 from syncd.store import PARTS
 from tests.run import rank_trainer
 from tests.run.jobs import Job
@@ -19,10 +19,11 @@ from tests.support.command import syncd
 
 
 @pytest.fixture
-def nodes(tmp_path, monkeypatch):
-    monkeypatch.setattr(protocol, "_POLL_SECONDS", 0)
-    monkeypatch.setattr(protocol, "_SECONDS_FOR_A_RANK_TO_START", 0)
-    return lambda name: [Node(tmp_path, f"{name}-{r}", nodes=2, node_rank=r) for r in RANKS]
+def nodes(tmp_path):
+    timings = Timings(rank_poll=0, rank_start=0)
+    return lambda name: [
+        Node(tmp_path, f"{name}-{r}", nodes=2, node_rank=r, timings=timings) for r in RANKS
+    ]
 
 
 def make_a_pass(node):

@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 from syncd.capture.capturer import Capturer
-from syncd.status import status_of
 from syncd.store import Writer
 from tests.support.command import picture
 from tests.support.node import save_huggingface, write
@@ -241,7 +240,7 @@ def test_a_link_to_a_checkpoint_is_a_pointer(node):
     write(node / "epoch=1.ckpt")
     (node / "last.ckpt").symlink_to("epoch=1.ckpt")
     node.sync()
-    with open(node / "epoch=2.ckpt", "wb"):
+    with open(write(node / "epoch=2.ckpt"), "ab"):
         (node / "last.ckpt").unlink()
         (node / "last.ckpt").symlink_to("epoch=2.ckpt")
         assert set(node.sync()) == {"epoch=2.ckpt", "last.ckpt"}
@@ -278,7 +277,7 @@ def test_a_checkpoint_never_passes_for_stored_while_it_is_tried_again(node, monk
     open_checkpoint, verdicts = Capturer.open_checkpoint, []
 
     def ask_meanwhile(*arguments):
-        verdicts.append(status_of(node._daemon._components).is_safe)
+        verdicts.append(node._daemon.status().is_safe)
         return open_checkpoint(*arguments)
 
     monkeypatch.setattr(Capturer, "open_checkpoint", ask_meanwhile)

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from syncd import Daemon, Store, restore
-from syncd.snapshotter.ranks import ranks as protocol
+from syncd.base.timing import Timings
 from syncd.store import PARTS
 from tests.support.command import picture, syncd, syncd_in_background
 from tests.support.node import append
@@ -33,10 +33,9 @@ def whole(name, data="weights"):
 
 
 @pytest.fixture
-def job(make_node, monkeypatch):
-    monkeypatch.setattr(protocol, "_POLL_SECONDS", 0)
-    monkeypatch.setattr(protocol, "_SECONDS_FOR_A_RANK_TO_START", 0)
-    return [make_node(nodes=3, node_rank=rank) for rank in range(3)]
+def job(make_node):
+    timings = Timings(rank_poll=0, rank_start=0)
+    return [make_node(nodes=3, node_rank=rank, timings=timings) for rank in range(3)]
 
 
 def save_everywhere(job, name, data="weights"):

@@ -81,7 +81,7 @@ def test_a_displaced_node_adds_and_deletes_nothing(old, new, restart, caplog):
 def test_a_displaced_node_keeps_its_other_trials(old, new):
     (old / "t/last.ckpt").write_text("7")
     append(old / "u/metrics.jsonl", "{}\n")
-    assert list(old.sync()) == ["t/last.ckpt"]
+    assert list(old.sync()) == ["t/last.ckpt", "t/metrics.jsonl"]  # the store has another log
     assert "u/metrics.jsonl" in old.stored()
 
 

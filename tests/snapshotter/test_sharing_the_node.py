@@ -11,13 +11,12 @@ import time
 import pytest
 
 from syncd.base import linux
+from syncd.base.timing import Deadline
 from syncd.capture.open_file import OpenFile
-from syncd.snapshotter import log_checks
-from syncd.snapshotter import plan as planning
-from syncd.snapshotter import queue as uploads
+from syncd.config.units import KIB, MIB
+from syncd.snapshotter import log_checks, plan
 from syncd.store import Limits, Store
 from syncd.store.backends.local import LocalBackend
-from syncd.store.limits import KIB, MIB
 from tests.store.helpers import Bytes, Spy, noise
 from tests.support.command import syncd
 from tests.support.node import append, write
@@ -150,7 +149,7 @@ def test_the_requests_of_a_whole_run_over_5000_small_files(s3_url, s3_proxy, mak
 
 
 def test_more_files_than_one_commit_takes_all_arrive(node, monkeypatch):
-    monkeypatch.setattr(uploads, "_MOST_UNCOMMITTED", 100)
+    monkeypatch.setattr(plan, "_MOST_UNCOMMITTED", 100)
     files = {f"t/{number}.png": b"%d" % number for number in range(250)}
     for path, data in files.items():
         write(node / path, data)
@@ -167,7 +166,7 @@ def test_a_busy_log_does_not_have_the_files_beside_it_compared(node, monkeypatch
     for _ in range(2):
         append(node / "t/metrics.jsonl", "{}\n")
         node.sync()
-    compared = watch_calls(monkeypatch, planning, "fingerprint", lambda stamps: stamps)
+    compared = watch_calls(monkeypatch, plan, "fingerprint", lambda stamps: stamps)
     append(node / "t/metrics.jsonl", "{}\n")
     for path in ("t/samples.txt", "t/samples0"):
         (node / path).unlink()
@@ -200,7 +199,8 @@ class LongLog:
     def one_pass(self):
         """Returns the bytes that it read."""
         self.reads.clear()
-        self.node._daemon._components.snapshots.snapshotter.run_pass(60, lambda: False)
+        self.node._daemon._scanner.scan(full=True)
+        assert self.node._daemon._snapshots.flush(Deadline(), is_thorough=False).is_over.wait(60)
         return sum(self.reads)
 
     def edit(self, offset):

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
+from syncd.config.units import KIB, MIB
 from syncd.store import Change, File, Limits, Store, restore
 from syncd.store.cutting import chunks, extents_to_keep
-from syncd.store.limits import KIB, MIB
 from tests.store.helpers import (
     SMALL,
     Bytes,

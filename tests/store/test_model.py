@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from syncd.base.paths import is_under
 from syncd.store import Change, Rejection, Retention, Store, restore
-from syncd.store.paths import is_within
 from tests.store.helpers import HOUR, SMALL, contents, file_of, files_under, ids, let_pass
 
 NAMES = ["a", "a.b", "a0", "\udcff", "\x01"]
@@ -23,7 +23,7 @@ def test_the_store_agrees_with_a_dictionary(url, tmp_path, monkeypatch, seed):
     files, known, past = {}, {}, {}
 
     def without(state, top):
-        return {path: data for path, data in state.items() if not is_within(path, top)}
+        return {path: data for path, data in state.items() if not is_under(path, top)}
 
     def put(writer, path, data, append):
         entry = file_of(writer, data, previous=known.get(path), append=append)
@@ -44,7 +44,7 @@ def test_the_store_agrees_with_a_dictionary(url, tmp_path, monkeypatch, seed):
             append = action == "append" and path in files
             data = files[path] + data if append else data
             put(writer, path, data, append)
-            files = {p: d for p, d in without(files, path).items() if not is_within(path, p)}
+            files = {p: d for p, d in without(files, path).items() if not is_under(path, p)}
             files[path] = data
         elif action == "delete":
             writer.commit([Change("", delete=[path], take_over=True, restored=True)])

@@ -64,7 +64,7 @@ class Node:
         """End with no last pass. The next `sync` starts a new daemon."""
         if daemon := self._daemon:
             self._daemon = None
-            daemon._close()
+            daemon.close()
         if lose_state:
             shutil.rmtree(self.state, ignore_errors=True)
         self._options |= new_options

@@ -5,8 +5,8 @@ Ray has no public way to take a checkpoint back, so this edits its checkpoint ma
 
 from typing import Any, NamedTuple
 
+from syncd.store import is_under
 from syncd_ray.cluster.filesystem import place_of, split
-from syncd_ray.cluster.place import is_within
 from syncd_ray.cluster.registry import Save
 from syncd_ray.cluster.session import Session
 from syncd_ray.log import log
@@ -106,7 +106,7 @@ class Fallback:
         return save is None or save.state == "gone"
 
     def _is_own(self, path: str | None) -> bool:
-        return path is not None and is_within(path, self._directory)
+        return path is not None and is_under(path, self._directory)
 
     def _path(self, result: Any) -> str | None:
         """None for a checkpoint that is kept elsewhere."""

@@ -96,10 +96,6 @@ def lineage(path: str) -> list[str]:
     return ["/".join(names[:length]) for length in range(1, len(names) + 1)]
 
 
-def is_within(path: str, top: str) -> bool:
-    return not top or path == top or path.startswith(f"{top}/")
-
-
 @cache
 def _store(url: str, _pid: int) -> syncd.Store:
     return syncd.Store(url)

@@ -11,10 +11,18 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import BinaryIO
 
-from syncd.store import TEMPORARY_PREFIX, Directory, Entry, File, NoSnapshotError, Snapshot
+from syncd.store import (
+    TEMPORARY_PREFIX,
+    Directory,
+    Entry,
+    File,
+    NoSnapshotError,
+    Snapshot,
+    is_under,
+)
 from syncd_ray.cluster.driver_state import driver_state_of
 from syncd_ray.cluster.kv import POLL_SECONDS, Part, Whereabouts
-from syncd_ray.cluster.place import Place, is_within, lineage, this_node
+from syncd_ray.cluster.place import Place, lineage, this_node
 from syncd_ray.cluster.uploading import walk
 
 
@@ -110,7 +118,7 @@ class View:
             if whereabouts.state == "absent":
                 return {}
             if (local := self._on_disk(whereabouts.parts, top)) is not None:
-                return {inner: item for inner, item in local.items() if is_within(inner, path)}
+                return {inner: item for inner, item in local.items() if is_under(inner, path)}
         return self._in_store(path)
 
     def _on_disk(self, parts: tuple[Part, ...], top: str) -> dict[str, Item] | None:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from syncd.store import is_under
 from syncd_ray.cluster.agent import AgentReport, Orders
 from syncd_ray.cluster.kv import Part, Whereabouts
-from syncd_ray.cluster.place import is_within
 
 
 @dataclass(eq=False)
@@ -93,7 +93,7 @@ class CheckpointRegistry:
             self._show(path)
 
     def delete(self, top: str) -> None:
-        paths = [top] if top in self._saves else [p for p in self._saves if is_within(p, top)]
+        paths = [top] if top in self._saves else [p for p in self._saves if is_under(p, top)]
         for path in paths:
             for save in self._saves[path]:
                 save.deleted_at, self._deleted[save] = self.tick(), None

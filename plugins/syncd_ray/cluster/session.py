@@ -11,13 +11,13 @@ from collections.abc import Callable
 import ray
 
 from syncd.errors import SyncdError
-from syncd.store import Change, Snapshot
+from syncd.store import Change, Snapshot, is_under
 from syncd_ray.cluster import driver_files
 from syncd_ray.cluster.agent import AgentReport
 from syncd_ray.cluster.driver_state import Hosted, driver_state_of
 from syncd_ray.cluster.fleet import Fleet
 from syncd_ray.cluster.kv import ClusterKv, Host, Part
-from syncd_ray.cluster.place import EXPERIMENT_NOTE, Place, is_within, this_node
+from syncd_ray.cluster.place import EXPERIMENT_NOTE, Place, this_node
 from syncd_ray.cluster.publisher import Publisher
 from syncd_ray.cluster.registry import CheckpointRegistry, Save
 from syncd_ray.cluster.uploading import PUBLISHER_RANK, PUBLISHER_WRITER
@@ -88,7 +88,7 @@ class Session:
             # A worker of Train runs ahead, and may have begun its next save under the same name.
             oldest: dict[tuple[str, str], Part] = {}
             for part in self._kv.unsealed():
-                if is_within(part.path, path) and not part.is_file:
+                if is_under(part.path, path) and not part.is_file:
                     oldest.setdefault((part.process, part.path), part)
             if oldest:
                 self._add(path, list(oldest.values()))
@@ -97,7 +97,7 @@ class Session:
         """Whoever was writing a checkpoint under this directory has ended."""
         with self.lock:
             for part in self._kv.unsealed():
-                if is_within(part.path, top) and not part.is_file:
+                if is_under(part.path, top) and not part.is_file:
                     self._kv.withdraw(part)
                     self.registry.discard([part])
 

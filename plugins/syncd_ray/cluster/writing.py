@@ -16,10 +16,10 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from syncd.errors import StoreError, UsageError
-from syncd.store import TEMPORARY_PREFIX, Change, Directory
+from syncd.store import TEMPORARY_PREFIX, Change, Directory, is_under
 from syncd_ray.cluster.driver_state import driver_state_of
 from syncd_ray.cluster.kv import POLL_SECONDS, Part
-from syncd_ray.cluster.place import Place, is_within, this_node
+from syncd_ray.cluster.place import Place, this_node
 from syncd_ray.cluster.reading import View
 from syncd_ray.cluster.uploading import NODE_RANK, NODE_WRITER, upload
 
@@ -100,7 +100,7 @@ class FileWriter:
     def _open_part(self, path: str) -> Part | None:
         """The one that this process is writing at or above a path."""
         parts = self._kv.unsealed() if self._kv else ()
-        ours = [p for p in parts if p.is_own and not p.is_file and is_within(path, p.path)]
+        ours = [p for p in parts if p.is_own and not p.is_file and is_under(path, p.path)]
         return ours[-1] if ours else None
 
     def _is_checkpoint(self, path: str) -> bool:

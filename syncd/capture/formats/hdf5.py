@@ -47,4 +47,7 @@ def inspect(contents: Contents, at: int) -> Inspection:
     root = base + (sixth if version < 2 else fourth)
     if root >= end or not any(contents.read(root, 4)):
         return _NOT_CLOSED if root < 256**width - 1 else UNCHECKED
-    return contents.against(end)
+    flags = block[20] if version < 2 and len(block) > 20 else block[11]
+    if flags & _OPEN_FOR_WRITING and contents.size > end:
+        return _NOT_CLOSED
+    return UNCHECKED  # an exception that unwinds the writer closes the file properly

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from syncd.capture.kind import Candidate, CheckpointKind, Verdict
+from syncd.capture.kind import Candidate, CheckpointKind, Unproven, Verdict
 
 _NAME = re.compile(r"global_step\d+")
 _POINTER = "latest"
@@ -22,7 +22,7 @@ class DeepSpeed(CheckpointKind):
         latest = candidate.path.with_name(_POINTER)
         if not latest.is_file():
             is_first = len(candidate.series) == 1  # the pointer is optional; a second one tells
-            return Verdict(doubt=f"has no file {_POINTER} beside it" if is_first else None)
+            return Unproven(doubt=f"has no file {_POINTER} beside it" if is_first else None)
         named = latest.read_text(errors="replace").strip()
         if named == candidate.path.name:
             return Verdict()

@@ -1,9 +1,10 @@
 """Hugging Face Trainer: `checkpoint-N`, complete with its `trainer_state.json`."""
 
 import re
+from itertools import chain
 
 from syncd.capture.formats import is_json
-from syncd.capture.kind import Candidate, CheckpointKind, Verdict
+from syncd.capture.kind import Candidate, CheckpointKind, Unproven, Verdict
 
 _NAME = re.compile(r"checkpoint-\d+")
 _STATE = "trainer_state.json"
@@ -13,6 +14,7 @@ _ONLY_TRAINER_WRITES = re.compile(
     rf"{_STATE}|{_INCOMPLETE}|training_args\.bin|rng_state(_\d+)?\.pth"
 )
 _ONLY_ACCELERATE_WRITES = re.compile(r"optimizer\.bin|random_states_\d+\.pkl")
+_FIRST_WRITTEN = {"config.json", "adapter_config.json"}
 _RANK_STATE = re.compile(r"rng_state_(\d+)\.pth")
 
 
@@ -28,7 +30,7 @@ class HuggingFace(CheckpointKind):
         return (
             len(candidate.series) == 1
             and not any(map(_ONLY_ACCELERATE_WRITES.fullmatch, candidate.entries))
-            and any(n == "config.json" or _WEIGHTS.fullmatch(n) for n in candidate.entries)
+            and any(n in _FIRST_WRITTEN or _WEIGHTS.fullmatch(n) for n in candidate.entries)
         )
 
     def judge(self, candidate: Candidate) -> Verdict:
@@ -37,7 +39,7 @@ class HuggingFace(CheckpointKind):
         if _STATE not in candidate.entries:
             if _shows_trainer(candidate) or not any(map(_WEIGHTS.fullmatch, candidate.entries)):
                 return Verdict(lacks=f"has no {_STATE}")
-            return Verdict(doubt=f"has no {_STATE}")  # may be a plain save_pretrained()
+            return Unproven(doubt=f"has no {_STATE}")  # may be a plain save_pretrained()
         if not is_json((candidate.path / _STATE).read_bytes()):
             return Verdict(lacks=f"has a {_STATE} that does not parse")
         if any(map(_RANK_STATE.fullmatch, candidate.series_entries)):
@@ -46,7 +48,7 @@ class HuggingFace(CheckpointKind):
 
 
 def _shows_trainer(candidate: Candidate) -> bool:
-    if any(map(_ONLY_TRAINER_WRITES.fullmatch, [*candidate.series_entries, *candidate.beside])):
+    if any(map(_ONLY_TRAINER_WRITES.fullmatch, chain(candidate.series_entries, candidate.beside))):
         return True
     names, is_first = candidate.entries, len(candidate.series) == 1
     return is_first and "optimizer.pt" in names and any(map(_WEIGHTS.fullmatch, names))

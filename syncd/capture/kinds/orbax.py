@@ -2,7 +2,7 @@
 
 import re
 
-from syncd.capture.kind import Candidate, CheckpointKind, Verdict
+from syncd.capture.kind import Candidate, CheckpointKind, Unproven, Verdict
 
 _MARKER = "commit_success.txt"
 _METADATA = "_CHECKPOINT_METADATA"
@@ -25,5 +25,5 @@ class Orbax(CheckpointKind):
         if _METADATA not in candidate.entries:
             return Verdict(lacks=f"has no {_METADATA}")
         if _UNCOMMITTED.search((candidate.path / _METADATA).read_bytes()):
-            return Verdict(doubt=f"has no commit time in its {_METADATA}")
+            return Unproven(doubt=f"has no commit time in its {_METADATA}")
         return Verdict(marker=_METADATA)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from syncd.capture.kind import COMPLETE_MARKER, Candidate, CheckpointKind, Verdict
+from syncd.capture.kind import COMPLETE_MARKER, Candidate, CheckpointKind, Unproven, Verdict
 
 _NAME = re.compile(r"checkpoint_(\d{6,}|\d{4}-\d\d-\d\d_[\d.-]+)")
 _TRIAL_AND_CHECKPOINT = re.compile(rf"/([^/]+)/({_NAME.pattern})/?$")
@@ -34,7 +34,7 @@ class Ray(CheckpointKind):
         if "result.json" in candidate.beside and name == max(candidate.series):
             named = _NAMED_IN_RESULT.findall(_tail(candidate.path.with_name("result.json")))
             if named and max(named) < os.fsencode(name):
-                return Verdict(doubt="is not yet named in result.json")
+                return Unproven(doubt="is not yet named in result.json")
         return Verdict()
 
     def is_pointer(self, name: str) -> bool:

@@ -2,9 +2,10 @@
 
 import re
 
-from syncd.capture.kind import Candidate, CheckpointKind, Verdict
+from syncd.capture.kind import Candidate, CheckpointKind, Unproven, Verdict
 
 _MARKER = ".metadata"
+_MEGATRONS, _MEGATRONS_LAST = "common.pt", "metadata.json"
 _SHARD = re.compile(r"__(\d+)_\d+\.distcp")
 
 
@@ -16,6 +17,8 @@ class TorchDistributed(CheckpointKind):
 
     def judge(self, candidate: Candidate) -> Verdict:
         if _MARKER in candidate.entries:
+            if _MEGATRONS in candidate.entries and _MEGATRONS_LAST not in candidate.entries:
+                return Unproven(doubt=f"has no {_MEGATRONS_LAST}")
             return Verdict(marker=_MARKER)
         # Without collectives each rank writes its own marker, and none shows that all are in.
         ranks = {shard[1] for shard in map(_SHARD.fullmatch, candidate.entries) if shard}

@@ -1,6 +1,5 @@
 """The client behind `syncd status` and `syncd flush`. It reads the report and the root."""
 
-import math
 import os
 import time
 from contextlib import suppress
@@ -10,20 +9,19 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from syncd.capture.root import join
+from syncd.base.paths import join
+from syncd.base.records import read_record
+from syncd.base.timing import Deadline, Timings
 from syncd.config.units import format_age
 from syncd.daemon.reporting.coverage import Comparer
 from syncd.daemon.reporting.flush_requests import FlushRequest
-from syncd.daemon.reporting.report import MOST_LISTED, REPORT_FILE, Report, TrialReport, read_record
+from syncd.daemon.reporting.report import MOST_LISTED, REPORT_FILE, Report, TrialReport
 from syncd.daemon.state import locked_since, state_directory
 from syncd.errors import UsageError
-from syncd.snapshotter import Waiting
-from syncd.status import Status
+from syncd.status import Status, Waiting
 
 DaemonState = Literal["running", "starting", "stuck", "stopped", "dead", "absent"]
 
-_SILENT_SECONDS = 10.0
-_PATIENCE_SECONDS = 120.0
 _LISTEN_SECONDS = 0.5
 _POLL_SECONDS = 0.05
 
@@ -67,6 +65,7 @@ class StatusView(Struct, frozen=True, kw_only=True):
     snapshot: int | None = None
     upload: tuple[int, int] = (0, 0)
     problems: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     rests_on_settle_time: bool = False
     trials: tuple[TrialReport, ...] = ()
 
@@ -74,7 +73,8 @@ class StatusView(Struct, frozen=True, kw_only=True):
 class StatusClient:
     """Looking only reads files, so a daemon that is stuck cannot hold it up."""
 
-    def __init__(self, root: Path, state: Path | None) -> None:
+    def __init__(self, root: Path, state: Path | None, timings: Timings = Timings()) -> None:  # noqa: B008
+        self._timings = timings
         self.root = root
         self.state_dir = state_directory(root, state)
         self._upload = (0, 0)
@@ -83,51 +83,52 @@ class StatusClient:
 
     def look(self) -> StatusView:
         heartbeat, report = self.listen()
-        view = StatusView(
-            safe=False, daemon=heartbeat, root=str(self.root), state_dir=str(self.state_dir)
-        )
-        if report is None:
-            return view
-        comparer = Comparer(self.root)
-        trials = _with_changes(report, comparer.changes(report), heartbeat)
-        problems = [*report.problems]
-        problems += [
-            f"cannot look for changes in {path}: {error}"
-            for path, error in comparer.unreadable().items()
-        ]
-        if not os.path.isdir(self.root) and report.coverage:
-            problems.append(f"cannot look for changes in {self.root}, which is gone")
-        is_safe = replace(report, trials=trials, problems=tuple(problems)).is_safe
-        return replace(
-            view,
-            safe=is_safe and heartbeat.state in ("running", "stopped"),
-            store=report.store,
-            snapshot=report.snapshot,
-            upload=report.upload if heartbeat.state == "running" else (0, 0),
-            problems=tuple(problems),
-            rests_on_settle_time=report.rests_on_settle_time,
+        status, trials = self._compare(heartbeat, report)
+        return StatusView(
+            safe=status.is_safe and heartbeat.state in ("running", "stopped"),
+            daemon=heartbeat,
+            root=str(self.root),
+            state_dir=str(self.state_dir),
+            store=report.store if report else None,
+            snapshot=status.snapshot,
+            upload=report.upload if report and heartbeat.state == "running" else (0, 0),
+            problems=status.problems,
+            warnings=status.warnings,
+            rests_on_settle_time=status.rests_on_settle_time,
             trials=trials,
         )
 
-    def flush(self, timeout: float | None = None) -> Status:
+    def flush(self, timeout: float | None = None, *, is_final: bool = False) -> Status:
         """Have the daemon flush. Without its answer, the verdict is that of `look`."""
-        end = math.inf if timeout is None else time.monotonic() + timeout
         cause = None
         if self.listen()[0].is_alive:
-            with FlushRequest(self.state_dir) as request:
-                cause = self._wait(request, end)
+            with FlushRequest(self.state_dir, is_final=is_final) as request:
+                cause = self._wait(request, Deadline(timeout))
                 if (reply := request.reply()) is not None:
                     return reply
-        view = self.look()
-        if not view.safe and not cause:
-            cause = f"the daemon is {view.daemon.describe(view.state_dir)}"
-        return Status(
-            snapshot=view.snapshot,
-            waiting=tuple(item for trial in view.trials for item in trial.waiting),
-            runs={trial.name: list(trial.runs) for trial in view.trials},
-            problems=(cause, *view.problems) if cause and not view.safe else (),
-            rests_on_settle_time=view.rests_on_settle_time,
-        )
+        heartbeat, report = self.listen()
+        status, _ = self._compare(heartbeat, report)
+        if status.is_safe and heartbeat.state in ("running", "stopped") and not cause:
+            return status
+        cause = cause or f"the daemon is {heartbeat.describe(str(self.state_dir))}"
+        return replace(status, problems=(cause, *status.problems))
+
+    def _compare(
+        self, heartbeat: Heartbeat, report: Report | None
+    ) -> tuple[Status, tuple[TrialReport, ...]]:
+        """The report, with what has changed in the root since."""
+        if report is None:
+            return Status(), ()
+        comparer = Comparer(self.root)
+        trials = _with_changes(report, comparer.changes(report), heartbeat)
+        unreadable = comparer.unreadable().items()
+        problems = [
+            *report.problems,
+            *(f"cannot look for changes in {p}: {why}" for p, why in unreadable),
+        ]
+        if not os.path.isdir(self.root) and report.coverage:
+            problems.append(f"cannot look for changes in {self.root}, which is gone")
+        return replace(report, trials=trials, problems=tuple(problems)).status(), trials
 
     def upload_progress(self) -> tuple[int, int]:
         return self._upload
@@ -153,7 +154,7 @@ class StatusClient:
             )
         if report is None:
             return Heartbeat("absent"), None
-        state: DaemonState = "running" if time.time() - heard_at < _SILENT_SECONDS else "stuck"
+        state: DaemonState = "running" if time.time() - heard_at < self._timings.silent else "stuck"
         if report.has_ended or locked is None:
             state = "stopped" if report.has_ended else "dead"
         return Heartbeat(state, heard_at, report.pid, report.host), report
@@ -164,18 +165,18 @@ class StatusClient:
                 return True
         return str(self.root) == report.root
 
-    def _wait(self, request: FlushRequest, end: float) -> str | None:
+    def _wait(self, request: FlushRequest, deadline: Deadline) -> str | None:
         """Returns why no reply is to be expected, unless the daemon's state tells that."""
         listened_at = time.monotonic()
         while request.reply() is None:
-            if time.monotonic() >= end:
+            if deadline.is_over():
                 return "the flush did not end within --timeout"
             if time.monotonic() - listened_at >= _LISTEN_SECONDS:
                 heartbeat, report = self.listen()
                 listened_at, self._upload = time.monotonic(), report.upload if report else (0, 0)
                 silence = time.time() - (heartbeat.heard_at or 0)
                 if not heartbeat.is_alive or (
-                    heartbeat.state == "stuck" and silence > _PATIENCE_SECONDS
+                    heartbeat.state == "stuck" and silence > self._timings.without_progress
                 ):
                     break
             time.sleep(_POLL_SECONDS)

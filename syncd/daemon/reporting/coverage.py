@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from syncd.base.paths import ancestors, join
 from syncd.capture.exclusions import Exclusions
-from syncd.capture.root import Listing, Root, VanishedError, ancestors, join
+from syncd.capture.root import Listing, Root, VanishedError
 from syncd.capture.trial import Stamp
 from syncd.capture.view import TrialView
 from syncd.daemon.reporting.report import Coverage, Report
@@ -76,7 +77,7 @@ class Comparer:
                 listings[directory] = listing = root.list(directory)
             except VanishedError:
                 continue
-            unread.extend(join(directory, name) for name in listing.directories())
+            unread.extend(join(directory, name) for name in listing.directories)
         self._listings = listings
         return listings
 

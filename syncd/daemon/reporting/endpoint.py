@@ -4,11 +4,11 @@ import errno
 import logging
 import socket
 import socketserver
-import threading
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
+from syncd.base.threads import spawn
 from syncd.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -43,9 +43,7 @@ class Endpoint(socketserver.ThreadingTCPServer):
 
     def start(self, pages: Mapping[str, Page]) -> None:
         self.pages = pages
-        threading.Thread(
-            target=self.serve_forever, args=(_POLL_SECONDS,), name="syncd-http", daemon=True
-        ).start()
+        spawn("http", self.serve_forever, _POLL_SECONDS)
         log.info("serving %s on http://%s:%d", ", ".join(pages), self._host, self.server_address[1])
 
     def close(self) -> None:

@@ -15,12 +15,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from syncd.daemon.reporting.report import read_record, write_record
+from syncd.base.records import read_record, write_record
+from syncd.base.threads import spawn
+from syncd.base.timing import Deadline
 from syncd.errors import UsageError
 from syncd.status import Status
 
 log = logging.getLogger(__name__)
 
+# A request that ends so is a final one. A daemon that does not know that still flushes.
+_FINAL = "f" * 8
 _REQUEST = re.compile(r"flush-[0-9a-f]{16}")
 _REPLY = ".reply"
 _ABANDONED_SECONDS = 3600.0
@@ -29,8 +33,8 @@ _ABANDONED_SECONDS = 3600.0
 class FlushRequest:
     """The command's side. The request stands inside a `with` block."""
 
-    def __init__(self, state_dir: Path) -> None:
-        self._path = state_dir / f"flush-{secrets.token_hex(8)}"
+    def __init__(self, state_dir: Path, *, is_final: bool) -> None:
+        self._path = state_dir / f"flush-{secrets.token_hex(4)}{_FINAL if is_final else '0' * 8}"
 
     def __enter__(self) -> Self:
         try:
@@ -50,21 +54,20 @@ class FlushRequest:
 
 
 class FlushServer:
-    """The daemon's side. `flush` is given a function that tells it to give up."""
+    """The daemon's side. `flush` is told whether the request is a final one."""
 
-    def __init__(self, state_dir: Path, flush: Callable[[Callable[[], bool]], Status]) -> None:
+    def __init__(self, state_dir: Path, flush: Callable[[Deadline, bool], Status]) -> None:
         self._directory = state_dir
         self._flush = flush
-        self._names: set[str] = set()
-        self._serving: dict[str, threading.Thread] = {}
-        self._is_closed = False
+        self._serving: dict[str, tuple[Deadline, threading.Thread]] = {}
 
     def poll(self) -> None:
         try:
-            self._names = names = set(os.listdir(self._directory))
+            names = set(os.listdir(self._directory))
         except OSError:
             return  # the report cannot be written either, and says so
-        self._serving = {name: each for name, each in self._serving.items() if name in names}
+        for withdrawn in self._serving.keys() - names:
+            self._serving.pop(withdrawn)[0].shorten(0)
         for name in names:
             request = name.removesuffix(_REPLY)
             if not _REQUEST.fullmatch(request):
@@ -72,22 +75,17 @@ class FlushServer:
             if name != request:
                 self._sweep(self._directory / name, is_withdrawn=request not in names)
             elif name not in self._serving and name + _REPLY not in names:
-                self._serving[name] = thread = threading.Thread(
-                    target=self._serve, args=(name,), name="syncd-flush", daemon=True
-                )
-                thread.start()
+                self._serving[name] = (end := Deadline()), spawn("flush", self._serve, name, end)
 
-    def close(self, seconds: float) -> None:
+    def close(self, patience: Deadline) -> None:
         """Those who are waiting get what has been reached."""
-        self._is_closed = True
-        end = time.monotonic() + seconds
-        for thread in list(self._serving.values()):
-            with suppress(RuntimeError):  # not started yet
-                thread.join(max(0, end - time.monotonic()))
+        for deadline, thread in [*self._serving.values()]:
+            deadline.shorten(0)
+            thread.join(patience.left)
 
-    def _serve(self, name: str) -> None:
+    def _serve(self, name: str, deadline: Deadline) -> None:
         try:
-            status = self._flush(lambda: self._is_closed or name not in self._names)
+            status = self._flush(deadline, name.endswith(_FINAL))
         except Exception as error:
             log.exception("a flush failed; please report this")
             status = Status(problems=(f"the flush failed with {error!r}",))

@@ -3,48 +3,45 @@
 import time
 from collections.abc import Hashable, Iterator
 
-from syncd.daemon.components import Components
+from syncd.capture.scanner import Scanner
+from syncd.config.settings import Settings
+from syncd.metrics import MetricsPipeline
+from syncd.snapshotter import SnapshotPipeline
+from syncd.snapshotter.task import State
 from syncd.status import Status
 
-SECONDS_UNTIL_STUCK = 300.0
-"""Longer than a request can take with all its retries."""
-
-LEAST_STALL_SECONDS = 10.0
-
 _MOST_STALL_SECONDS = 90.0
-_SCAN_SECONDS = 5.0
-_UPLOADING = "is being uploaded"
 
 
 class Health:
     """`first_scan` is how long the start took, which tells how slow this root can be."""
 
-    def __init__(self, parts: Components, first_scan: float) -> None:
-        interval = parts.settings.interval
-        self._components = parts
-        self._patience = max(SECONDS_UNTIL_STUCK, 5 * first_scan)
-        self._stall = interval + max(LEAST_STALL_SECONDS, min(_MOST_STALL_SECONDS, 3 * interval))
-        self._scanned_at = time.monotonic()
-        self._last_pass: tuple[object, int, float] = None, 0, time.monotonic()
+    def __init__(
+        self,
+        settings: Settings,
+        scanner: Scanner,
+        snapshots: SnapshotPipeline | None,
+        metrics: MetricsPipeline,
+        first_scan: float,
+    ) -> None:
+        self._scanner, self._snapshots, self._metrics = scanner, snapshots, metrics
+        self._interval, timings = settings.interval, settings.timings
+        self._patience = max(timings.stuck, 5 * first_scan)
+        stall = max(timings.least_stall, min(_MOST_STALL_SECONDS, 3 * self._interval))
+        self._stall = self._interval + stall
+        self._last_turn: tuple[object, float] = None, time.monotonic()
         self._unmoved: dict[Hashable, tuple[str, float]] = {}
-
-    def try_a_scan(self) -> float:
-        """Hangs if the root or the scanner does, so it needs a thread of its own."""
-        self._components.scanner.scan()
-        self._scanned_at = time.monotonic()
-        return min(_SCAN_SECONDS, self._patience / 4)
 
     def why_stuck(self) -> str | None:
         """A fault of the daemon itself, which a restart may mend. An outage is none."""
-        now, service = time.monotonic(), self._components.snapshots
-        if now - self._scanned_at > self._patience:
+        now = time.monotonic()
+        if now - self._scanner.scanned_at > self._patience:
             return "a scan of the root does not end"
-        if service:
-            plan = service.snapshotter.last_plan if service.snapshotter else None
-            last_plan, progress, seen_at = self._last_pass
-            if service.error or plan is not last_plan or service.progress != progress:
-                self._last_pass = plan, service.progress, now
-            elif now - seen_at > self._components.settings.interval + self._patience:
+        if snapshots := self._snapshots:
+            moves = snapshots.turns, snapshots.progress
+            if snapshots.error or moves != self._last_turn[0]:
+                self._last_turn = moves, now
+            elif now - self._last_turn[1] > self._interval + self._patience:
                 return "a pass does not end"
         return None
 
@@ -61,30 +58,22 @@ class Health:
 
     def alarms(self) -> list[str]:
         """Why the daemon is not healthy."""
-        parts = self._components
-        error = parts.snapshots.error if parts.snapshots else None
-        gone = None if parts.scanner.views else "the root is gone"
+        error = self._snapshots and self._snapshots.error
+        gone = None if self._scanner.views else "the root is gone"
         return [str(alarm) for alarm in (self.why_stuck(), error, gone) if alarm] + self.stalls()
 
     def _in_flight(self, status: Status) -> Iterator[tuple[Hashable, str]]:
         """For each piece of work, a key that changes as it moves, and what to say otherwise."""
-        service = self._components.snapshots
-        if service and (snapshotter := service.snapshotter):
-            if snapshotter.upload_progress()[1]:
-                yield service.progress, "nothing is reaching the store"
+        if snapshots := self._snapshots:
+            if snapshots.upload_progress()[1]:
+                yield snapshots.progress, "nothing is reaching the store"
             # One upload can hang while the logs beside it go on arriving.
-            tasks = snapshotter.last_plan[1]
-            for item in status.waiting:
-                if item.reason == _UPLOADING and (task := tasks.get(item.path)):
-                    yield (item.path, task.bytes_read), f"the upload of {item.path} is stuck"
-        progress = self._components.metrics.progress
+            for task in snapshots.tasks():
+                if task.state is State.RUNNING and task.bytes_read:
+                    yield (task.path, task.bytes_read), f"the upload of {task.path} is stuck"
+        progress = self._metrics.progress
         for trial, runs in status.runs.items():
-            for run in runs:
-                if run.pending and not run.displaced:
-                    # A run without an error may only be waiting for its turn.
-                    key = (
-                        (trial, run.tracker, run.delivered)
-                        if run.error
-                        else (run.tracker, progress)
-                    )
-                    yield key, f"rows are not reaching {run.tracker}"
+            for run in (run for run in runs if run.pending and not run.displaced):
+                # A run without an error may only be waiting for its turn.
+                key = (trial, run.tracker, run.delivered) if run.error else (run.tracker, progress)
+                yield key, f"rows are not reaching {run.tracker}"

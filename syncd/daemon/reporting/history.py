@@ -1,11 +1,14 @@
-"""What the store holds of each trial: its last snapshot and its newest checkpoint."""
+"""What the store holds of each trial: its last snapshot, and the checkpoint to resume from."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from syncd.capture.recognition import series_of
+from syncd.base.paths import parent_of
+from syncd.capture.recognition import Kinds
 from syncd.daemon.reporting.report import SafeCheckpoint
-from syncd.store import Checkpoint, Snapshot
+from syncd.snapshotter.lineage import Contents, Lineage
+from syncd.snapshotter.stored import Stored
+from syncd.store import Snapshot
 
 
 class Held(NamedTuple):
@@ -19,36 +22,26 @@ class Held(NamedTuple):
 class TrialHistory:
     """One thread follows the head, which may cost a request. Any may read `held`."""
 
-    def __init__(self) -> None:
+    def __init__(self, kinds: Kinds) -> None:
         self.held: Mapping[str, Held] = {}
-        self.head = 0
+        self.head: Snapshot | None = None
+        self._kinds = kinds
+        self._contents: Contents = {}
 
     def follow(self, head: Snapshot) -> None:
-        if head.id == self.head:
-            return
-        held = dict(self.held)
-        news = [head.ancestor(n) for n in range(self.head + 1, head.id + 1)] if self.head else []
+        known = self.head.id if self.head else 0
+        news = [head.ancestor(n) for n in range(known + 1, head.id + 1)] if known else []
         has_gap = not news or None in news
+        held = {} if head.id < known else dict(self.held)
         changed = set(head.trials()) if has_gap else set()
         for summary in head.chain().values() if has_gap else filter(None, news):
             held.update(dict.fromkeys(summary.trials, Held(summary.id, summary.time)))
             changed.update(summary.trials)
+        stored = Stored(head, "")
+        lineage = Lineage(self._kinds, stored, contents=self._contents)
         for name in changed:
-            record = head.trial(name)
-            newest = _newest(head, record.checkpoints) if record else None
+            directories = set(map(parent_of, stored.checkpoints(name)))
+            best = lineage.choose(lineage.heads(name, directories, lambda _: True))
+            newest = best and SafeCheckpoint(best.path, best.step, int(best.snapshot))
             held[name] = held.get(name, Held())._replace(checkpoint=newest)
-        self.held, self.head = held, head.id
-
-
-def _newest(head: Snapshot, checkpoints: Mapping[str, Checkpoint]) -> SafeCheckpoint | None:
-    """The highest step of the series that was saved last."""
-
-    def saved_at(path: str) -> int:
-        return entry.mtime_ns if (entry := head.lookup(path)) else 0
-
-    in_order = sorted(checkpoints, key=lambda path: checkpoints[path].step or 0)
-    rivals = {series_of(path): path for path in in_order}.values()
-    if not rivals:
-        return None
-    path = max(rivals, key=saved_at) if len(rivals) > 1 else in_order[-1]
-    return SafeCheckpoint(path, checkpoints[path].step, checkpoints[path].snapshot)
+        self.held, self.head = held, head

@@ -19,7 +19,7 @@ def exposition(report: Report, *, is_healthy: bool) -> str:
         return dict(sums)
 
     gauges: list[tuple[str, str, float | Mapping[str, float]]] = [
-        ("safe", "1 if all is stored and delivered.", int(report.is_safe)),
+        ("safe", "1 if all is stored and delivered.", int(report.status().is_safe)),
         ("healthy", "1 if /healthz is green.", int(is_healthy)),
         ("start_time_seconds", "When the daemon started.", report.started),
         ("snapshot", "The number of the newest snapshot.", report.snapshot or 0),

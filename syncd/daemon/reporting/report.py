@@ -1,15 +1,10 @@
 """The report that a daemon keeps in its state directory, for `syncd status` to read."""
 
-import json
-import os
-from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
-from syncd.metrics import RunStatus
-from syncd.snapshotter import Waiting
+from syncd.status import RunStatus, Status, Waiting
 
 REPORT_FILE = "status.json"
 """It is replaced when it changes. Its time of modification is the daemon's heartbeat."""
@@ -17,7 +12,6 @@ REPORT_FILE = "status.json"
 MOST_LISTED = 20
 
 TrialState = Literal["safe", "waiting", "failing"]
-Record = TypeVar("Record")
 
 
 class SafeCheckpoint(Struct, frozen=True):
@@ -66,6 +60,7 @@ class Report(Struct, frozen=True, kw_only=True):
     has_ended: bool = False
     snapshot: int | None = None
     problems: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     rests_on_settle_time: bool = False
 
     upload: tuple[int, int] = (0, 0)
@@ -81,22 +76,13 @@ class Report(Struct, frozen=True, kw_only=True):
     exclude: tuple[str, ...] = ()
     ours: tuple[str, ...] = ()
 
-    @property
-    def is_safe(self) -> bool:
-        return not self.problems and all(trial.state == "safe" for trial in self.trials)
-
-
-def write_record(path: Path, record: Any) -> None:
-    """Readers see the old file or the new one."""
-    temporary = path.with_name(f"{path.name}.tmp")
-    # The standard codec, because it can carry the names that are not UTF-8.
-    temporary.write_text(json.dumps(msgspec.to_builtins(record)))
-    os.replace(temporary, path)
-
-
-def read_record(path: Path, kind: type[Record]) -> Record | None:
-    """None if it is absent or, as after a loss of power, damaged."""
-    try:
-        return msgspec.convert(json.loads(path.read_bytes()), kind)
-    except (FileNotFoundError, ValueError, msgspec.ValidationError):
-        return None
+    def status(self) -> Status:
+        """With only the first few of what waits in each trial."""
+        return Status(
+            snapshot=self.snapshot,
+            waiting=tuple(item for trial in self.trials for item in trial.waiting),
+            runs={trial.name: list(trial.runs) for trial in self.trials},
+            problems=self.problems,
+            warnings=self.warnings,
+            rests_on_settle_time=self.rests_on_settle_time,
+        )

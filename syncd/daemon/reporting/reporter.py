@@ -1,21 +1,20 @@
 """Runs all the ways in which a daemon tells about itself."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
-from syncd.base.ticker import Ticker
-from syncd.capture.survey import describe_files, describe_left_out
-from syncd.daemon.components import Components
-from syncd.daemon.flush import flush
+from syncd.base.threads import repeat
+from syncd.base.timing import Deadline
 from syncd.daemon.reporting.flush_requests import FlushServer
 from syncd.daemon.reporting.health import Health
 from syncd.daemon.reporting.prometheus import exposition
 from syncd.daemon.reporting.systemd import Systemd
 from syncd.daemon.reporting.writer import ReportWriter
-from syncd.status import Status, present_status_of
+from syncd.status import Status
 
 if TYPE_CHECKING:
     from syncd.daemon.reporting.endpoint import Endpoint
@@ -28,57 +27,24 @@ _CLOSE_SECONDS = 0.3
 
 
 class Reporter:
-    """Nothing is written or opened before `start`, which needs the state directory's lock."""
+    """It needs the state directory's lock. `flush` is told whether the flush is a final one."""
 
-    def __init__(self, parts: Components) -> None:
-        self._components = parts
-        self._made_at = time.monotonic()
-        self._endpoint: Endpoint | None = None
-        self._running: _Running | None = None
-
-    def listen(self) -> None:
-        """Take the port of `--listen` ahead of `start`, so that one in use costs nothing."""
-        if self._components.settings.listen and not self._endpoint:
-            from syncd.daemon.reporting.endpoint import Endpoint
-
-            self._endpoint = Endpoint(self._components.settings.listen)
-
-    def start(self) -> None:
-        self.listen()
-        views = self._components.scanner.views.values()
-        log.info("found %s in %s", describe_files(views), self._components.settings.root)
-        for line in describe_left_out(views):
-            log.info("%s", line)
-        health = Health(self._components, first_scan=time.monotonic() - self._made_at)
-        self._running = _Running(self._components, health)
-        self._running.start(self._endpoint)
-
-    def status(self) -> Status:
-        return present_status_of(self._components)
-
-    def close(self) -> None:
-        running, endpoint = self._running, self._endpoint
-        self._running = self._endpoint = None
-        if running:
-            running.close()
-        if endpoint:
-            endpoint.close()
-
-
-class _Running:
-    def __init__(self, parts: Components, health: Health) -> None:
-        self._components = parts
+    def __init__(
+        self,
+        writer: ReportWriter,
+        health: Health,
+        flush: Callable[[Deadline, bool], Status],
+        is_ready: Callable[[], bool],
+    ) -> None:
+        self._writer = writer
         self._health = health
-        self._writer = ReportWriter(parts, health)
-        self._flushes = FlushServer(parts.state_dir, self._flush)
+        self._flush = flush
+        self._is_ready = is_ready
+        self._flushes = FlushServer(writer.state_dir, self._serve_a_flush)
         self._systemd = Systemd()
+        self._is_closed = threading.Event()
         self._beat_at = 0.0
         self._why_stuck: str | None = None
-        self._tickers = [
-            Ticker("syncd-reporter", self._writer.tick),
-            Ticker("syncd-heartbeat", self._heartbeat),
-            Ticker("syncd-health", health.try_a_scan),
-        ]
 
     def start(self, endpoint: "Endpoint | None") -> None:
         if endpoint:
@@ -90,17 +56,16 @@ class _Running:
                     "/readyz": lambda: _probe(self._why_not_ready()),
                 }
             )
-        for ticker in self._tickers:
-            ticker.start()
+        repeat("report", self._writer.tick, self._is_closed, 2 * _POLL_SECONDS)
+        repeat("heartbeat", self._beat, self._is_closed, 0)
         self._systemd.ready()
 
     def close(self) -> None:
-        for ticker in self._tickers:
-            ticker.stop()
-        self._flushes.close(_CLOSE_SECONDS)
+        self._is_closed.set()
+        self._flushes.close(Deadline(_CLOSE_SECONDS))
         self._writer.publish(has_ended=True)
 
-    def _heartbeat(self) -> float:
+    def _beat(self) -> float:
         """Never waits for the root, the store or a tracker."""
         self._flushes.poll()
         earlier, self._why_stuck = self._why_stuck, self._health.why_stuck()
@@ -111,22 +76,21 @@ class _Running:
             if time.monotonic() - self._beat_at >= _HEARTBEAT_SECONDS:
                 self._beat_at = time.monotonic()
                 self._writer.beat()
-                is_safe = self._writer.report.is_safe
-                self._systemd.describe("all is safe" if is_safe else "not all is safe yet")
+                self._systemd.describe(
+                    "all is safe" if self._writer.is_safe else "not all is safe yet"
+                )
         return min(_POLL_SECONDS, self._systemd.period / 2)
 
-    def _flush(self, time_is_up: Callable[[], bool]) -> Status:
-        status = flush(self._components, time_is_up)
+    def _serve_a_flush(self, deadline: Deadline, is_final: bool) -> Status:
+        status = self._flush(deadline, is_final)
         self._writer.publish()  # so that `syncd status` agrees with the reply
         return status
 
     def _metrics(self) -> tuple[HTTPStatus, str]:
-        is_healthy = not self._health.alarms()
-        return HTTPStatus.OK, exposition(self._writer.report, is_healthy=is_healthy)
+        return HTTPStatus.OK, exposition(self._writer.report, is_healthy=not self._health.alarms())
 
     def _why_not_ready(self) -> str | None:
-        service = self._components.snapshots
-        return "the store has not answered yet" if service and not service.snapshotter else None
+        return None if self._is_ready() else "the store has not answered yet"
 
 
 def _probe(*faults: str | None) -> tuple[HTTPStatus, str]:

@@ -5,15 +5,19 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from syncd.daemon.components import Components
+from syncd.base.records import write_record
+from syncd.base.threads import spawn
 from syncd.daemon.reporting.builder import ReportBuilder
 from syncd.daemon.reporting.health import Health
 from syncd.daemon.reporting.history import TrialHistory
-from syncd.daemon.reporting.report import REPORT_FILE, Report, write_record
+from syncd.daemon.reporting.report import REPORT_FILE, Report
 from syncd.errors import SyncdError
+from syncd.snapshotter import SnapshotPipeline
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +36,24 @@ _RESTS_ON_SETTLE_TIME = (
 class ReportWriter:
     """Thread-safe."""
 
-    def __init__(self, parts: Components, health: Health) -> None:
-        self._components = parts
+    def __init__(
+        self,
+        state_dir: Path,
+        builder: ReportBuilder,
+        history: TrialHistory,
+        health: Health,
+        snapshots: SnapshotPipeline | None,
+        news: Callable[[], object],
+    ) -> None:
+        """`news` is cheap to take and to compare. While all is safe, it alone prompts a report."""
+        self.state_dir = state_dir
+        self.is_safe = False
+        self._snapshots = snapshots
+        self._news = news
         self._health = health
-        self._path = parts.state_dir / REPORT_FILE
-        self._history = TrialHistory()
-        self._builder = ReportBuilder(parts, self._history)
+        self._path = state_dir / REPORT_FILE
+        self._history = history
+        self._builder = builder
         self._lock = threading.Lock()
         self._following = threading.Lock()
         self._signature: object = None
@@ -54,8 +70,8 @@ class ReportWriter:
             return _TICK_SECONDS
         # Why something waits can change while nothing moves.
         is_due = rested >= min(_LONGEST_PAUSE_SECONDS, self._cost / _IDLE_SHARE_OF_A_CORE)
-        is_settled = self.report.is_safe and self._written is not None
-        if (is_due and not is_settled) or self._builder.signature() != self._signature:
+        is_settled = self.is_safe and self._written is not None
+        if (is_due and not is_settled) or (self._news(), self._history.head) != self._signature:
             self.publish()
         return _TICK_SECONDS
 
@@ -66,12 +82,17 @@ class ReportWriter:
                 return self.report
             started = time.thread_time()
             self._has_ended = has_ended
-            self._signature = self._builder.signature()
+            self._signature = (self._news(), self._history.head)
             status, report = self._builder.compile()
             self._health.observe(status)
             stalls = self._health.stalls()
             self.report = replace(report, has_ended=has_ended, problems=(*stalls, *report.problems))
-            warnings = {*stalls, *(str(item) for item in status.waiting if item.is_alarming)}
+            self.is_safe = self.report.status().is_safe
+            warnings = {
+                *stalls,
+                *status.warnings,
+                *(str(item) for item in status.waiting if item.is_alarming),
+            }
             self._warn(warnings | self._write(self.report))
             self._published_at, self._cost = time.monotonic(), time.thread_time() - started
             return self.report
@@ -86,8 +107,8 @@ class ReportWriter:
 
     def _follow_the_store(self) -> None:
         """Reading the head seldom takes a request, and the report does not wait long for one."""
-        service = self._components.snapshots
-        if not service or not (writer := service.writer) or writer.head.id == self._history.head:
+        writer = self._snapshots and self._snapshots.writer
+        if not writer or writer.head is self._history.head:
             return
 
         def follow() -> None:
@@ -99,9 +120,7 @@ class ReportWriter:
                 self._following.release()
 
         if self._following.acquire(timeout=_HISTORY_SECONDS / 4):
-            thread = threading.Thread(target=follow, name="syncd-history", daemon=True)
-            thread.start()
-            thread.join(_HISTORY_SECONDS)
+            spawn("history", follow).join(_HISTORY_SECONDS)
 
     def _write(self, report: Report) -> set[str]:
         if report != self._written:
@@ -117,7 +136,7 @@ class ReportWriter:
         """Log each new failure of the store or of a file, once. Trackers report their own."""
         if self._has_ended:
             return  # whoever stops the daemon is given what is left
-        if (service := self._components.snapshots) and (error := service.error):
+        if error := self._snapshots and self._snapshots.error:
             warnings.add(str(error))
         if self.report.rests_on_settle_time:
             warnings.add(_RESTS_ON_SETTLE_TIME)

@@ -1,5 +1,6 @@
 """Decides which of a trial's files its rows come from, and who reads them."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import logging
@@ -67,6 +68,9 @@ class Catalog:
         self._step_key = step_key
         self._readers: dict[str, Reader] = registry.create_all("syncd.readers")
         self._reported: set[str] = set()
+        modules = {name: type(reader).__module__ for name, reader in self._readers.items()}
+        self._of_plugins = {name for name in modules if not modules[name].startswith("syncd.")}
+        self._ends: dict[str, ReadRequest] = {}
         self._globs = _compile_globs(list(metric_globs))
         patterns = [fnmatch.translate(glob + tail) for glob in exclude_keys for tail in ("", "/*")]
         self._excluded = re.compile("|".join(patterns)) if patterns else None
@@ -78,6 +82,28 @@ class Catalog:
         else:
             wanted = self._claimant(path) is not None and not names.is_named_as_data(path)
         return wanted and not names.is_tracker_copy(path)
+
+    def grows(self, path: str) -> bool:
+        """Whether a file is a log by the word of a plugin's reader, or of `--metrics`."""
+        if not self._of_plugins and self._globs is None:
+            return False
+        name = self._claimant(path)
+        return name in self._of_plugins or (name is None and self.is_metrics(path))
+
+    def end_of_records(self, path: str, file: BinaryIO, start: int) -> int | None:
+        """Where a plugin's reader stops in a log that is whole up to `start`; None for another."""
+        if (name := self._claimant(path)) is None or name not in self._of_plugins:
+            return None
+        request = self._ends.get(path, ReadRequest(path))
+        request = request if request.offset == start else ReadRequest(path)
+        with contextlib.suppress(SyncdError), naming_the_plugin(reader := self._readers[name]):
+            while True:  # what it cannot read, the metrics pipeline reports
+                file.seek(request.offset)
+                if (batch := reader.read(file, request)).offset == request.offset:
+                    break
+                request = ReadRequest(path, batch.offset, batch.memo)
+        self._ends[path] = request
+        return request.offset
 
     def reader(self, path: str) -> Reader:
         name = self._claimant(path)

@@ -34,7 +34,7 @@ def flat_config(tree: Mapping[Any, Any]) -> Config:
 def _read_text(file: BinaryIO) -> str:
     data = file.read(limits.CONFIG_BYTES + 1)
     if len(data) > limits.CONFIG_BYTES:
-        raise ValueError(f"it is larger than {limits.CONFIG_BYTES // limits.MIB} MiB")
+        raise ValueError(f"it is larger than {limits.CONFIG_BYTES // 2**20} MiB")
     encoding, start = detect_encoding(data)
     return decode(data[start:], encoding).rstrip("\0\x1a")
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
+from syncd.capture.logs import reader_of
 from syncd.capture.trial import Trial
 from syncd.metrics.readers import cells, limits, names, sampling
 from syncd.metrics.readers.lines import LineReader, Place
@@ -29,8 +30,7 @@ class CsvReader(LineReader[Table]):
     place_type = Table
 
     def claims(self, path: str) -> bool:
-        name = names.file_name(path).lower()
-        return name.endswith((".csv", ".tsv")) or name in {"training.log", "progress.txt"}
+        return reader_of(names.file_name(path)) == "csv"
 
     def select(self, trial: Trial, paths: Sequence[str]) -> Sequence[str]:
         return sampling.select_logs(trial, paths, _is_log)

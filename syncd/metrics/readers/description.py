@@ -9,9 +9,9 @@ from syncd.capture.trial import Trial
 from syncd.metrics.readers import huggingface, names, ray, ray_state, tensorboard
 from syncd.metrics.readers.config import Config, flat_config, read_json, read_yaml
 from syncd.metrics.readers.protocol import Value
-from syncd.metrics.readers.ray_state import State
 from syncd.metrics.readers.stat_cache import cached_by_stat
 from syncd.metrics.readers.values import text
+from syncd.status import State
 
 # Where two files set the same key, the later in this list wins.
 _CONFIG_FILES = (

@@ -100,7 +100,7 @@ def _next_entries(file: BinaryIO, request: ReadRequest) -> list[tuple[bytes, byt
             return found
     raise SyncdError(
         f"cannot read {request.path}: no entry of log_history ends within "
-        f"{limits.RECORD_BYTES // limits.MIB} MiB of byte {request.offset}",
+        f"{limits.RECORD_BYTES // 2**20} MiB of byte {request.offset}",
         "name another file with --metrics",
     )
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
+from syncd.capture.logs import reader_of
 from syncd.capture.trial import Trial
 from syncd.metrics.readers import names, sampling
 from syncd.metrics.readers.lines import LineReader, Place
@@ -17,8 +18,6 @@ from syncd.metrics.readers.values import (
     parse_object,
 )
 
-# Stable-Baselines3, Detectron2, MMEngine, and DETR with its many descendants.
-_OTHER_NAMES = frozenset({"progress.json", "metrics.json", "scalars.json", "log.json", "log.txt"})
 _FIRST_KEY = re.compile(r'\{"[^"]{1,200}"')
 
 
@@ -27,8 +26,7 @@ class JsonLinesReader(LineReader[Place]):
     place_type = Place
 
     def claims(self, path: str) -> bool:
-        name = names.file_name(path).lower()
-        return name.endswith((".jsonl", ".ndjson", ".log.json")) or name in _OTHER_NAMES
+        return reader_of(names.file_name(path)) == "jsonl"
 
     def select(self, trial: Trial, paths: Sequence[str]) -> Sequence[str]:
         return sampling.select_logs(trial, paths, _is_log)

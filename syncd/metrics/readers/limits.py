@@ -1,6 +1,6 @@
 """Bounds on what a file can cost. docs/metrics.md states them."""
 
-MIB = 1 << 20
+from syncd.config.units import MIB
 
 BATCH_BYTES = MIB // 4
 """One read stops at the first record that ends past this many bytes."""

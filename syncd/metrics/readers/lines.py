@@ -116,7 +116,7 @@ class LineReader(ABC, Generic[P]):
         self, data: bytes, place: P, step_key: str | None
     ) -> Iterator[Record | Skipped]:
         if len(data) > limits.RECORD_BYTES:
-            yield Skipped(place.line, f"it is longer than {limits.RECORD_BYTES // limits.MIB} MiB")
+            yield Skipped(place.line, f"it is longer than {limits.RECORD_BYTES // 2**20} MiB")
             return
         # A crash can leave a hole of NULs, and joined files leave their marks mid-way.
         line = decode(data, place.encoding).lstrip("\0\ufeff")

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -15,6 +15,7 @@ from syncd.metrics.readers.lines import Place
 from syncd.metrics.readers.protocol import Record, Value
 from syncd.metrics.readers.stat_cache import cached_by_stat
 from syncd.metrics.readers.values import as_time, flatten, make_record, parse_object
+from syncd.status import State
 
 RESULT_FILES = ("syncd-results.jsonl", "result.json")
 """The best first: Ray loses rows from its own file when a trial restarts, the callback does not."""
@@ -48,7 +49,7 @@ class Told(msgspec.Struct, frozen=True):
 
     trial_id: str
     name: str
-    state: Literal["running", "paused", "finished", "failed"]
+    state: State
     group: str | None = None
     notes: str | None = None
     config: dict[str, Any] = {}

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from syncd.capture.trial import Stamp
 from syncd.metrics.readers import limits
@@ -14,8 +14,7 @@ from syncd.metrics.readers.config import Config, flat_config
 from syncd.metrics.readers.lines import decode
 from syncd.metrics.readers.stat_cache import cached_by_stat
 from syncd.metrics.readers.values import BrokenRecordError, parse_object, text
-
-State = Literal["running", "paused", "finished", "failed"]
+from syncd.status import State
 
 _STATES: Mapping[str, State] = {
     "PENDING": "paused",
@@ -34,7 +33,7 @@ class LastResult(NamedTuple):
 
 def read_last_result(file: BinaryIO) -> LastResult | None:
     size = file.seek(0, io.SEEK_END)
-    for span in (16 * 1024, limits.MIB, 2 * limits.RECORD_BYTES):
+    for span in (16 * 1024, 2**20, 2 * limits.RECORD_BYTES):
         file.seek(max(0, size - span))
         # The last line may be unfinished, and a few before it broken.
         for line in reversed(file.read(span).rsplit(b"\n", 20)[-20:]):
@@ -67,7 +66,7 @@ def _state_files(experiment: Path, _stamp: Stamp) -> list[str]:
 
 def _read_states(file: BinaryIO) -> dict[str, State]:
     if os.fstat(file.fileno()).st_size > limits.RAY_STATE_BYTES:
-        raise ValueError(f"it is larger than {limits.RAY_STATE_BYTES // limits.MIB} MiB")
+        raise ValueError(f"it is larger than {limits.RAY_STATE_BYTES // 2**20} MiB")
     try:
         # Not msgspec's decoder: Ray writes bare `Infinity` in its statistics.
         pairs = parse_object(decode(file.read(limits.RAY_STATE_BYTES), "utf-8"))["trial_data"]

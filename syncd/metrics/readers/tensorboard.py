@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from syncd.capture.logs import reader_of
 from syncd.capture.trial import Trial
 from syncd.metrics.readers import limits, names, tfrecord
 from syncd.metrics.readers.protobuf import Message
@@ -49,7 +50,9 @@ class TensorBoardReader:
 
     def claims(self, path: str) -> bool:
         name = names.file_name(path)
-        return ".tfevents." in name and not name.endswith((".profile-empty", ".tmp", ".gz"))
+        return reader_of(name) == "tensorboard" and not name.endswith(
+            (".profile-empty", ".tmp", ".gz")
+        )
 
     def select(self, trial: Trial, paths: Sequence[str]) -> Sequence[str]:
         return [path for path in paths if not names.is_in_checkpoint(path)]
@@ -85,7 +88,7 @@ def _records(frame: tfrecord.Frame, place: _Place) -> list[Record]:
     if frame.damaged:
         raise BrokenRecordError("its checksum is wrong")
     if frame.payload is None:
-        raise BrokenRecordError(f"it is longer than {limits.RECORD_BYTES // limits.MIB} MiB")
+        raise BrokenRecordError(f"it is longer than {limits.RECORD_BYTES // 2**20} MiB")
     event = Message(frame.payload)
     step = event.integer(_EVENT_STEP)
     if event.message(_EVENT_SESSION_LOG).integer(_SESSION_STATUS) == _SESSION_STARTED:

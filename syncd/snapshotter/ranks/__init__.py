@@ -5,7 +5,7 @@ whoever finds all parts there moves them into the tree in one commit.
 """
 
 from syncd.snapshotter.ranks.naming import rank_of, with_rank
-from syncd.snapshotter.ranks.ranks import AwaitingRanksError, Ranks
+from syncd.snapshotter.ranks.ranks import Ranks
 from syncd.snapshotter.ranks.staging import Note
 
-__all__ = ["AwaitingRanksError", "Note", "Ranks", "rank_of", "with_rank"]
+__all__ = ["Note", "Ranks", "rank_of", "with_rank"]

@@ -9,12 +9,17 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from syncd.base.paths import join, name_of, parent_of
 from syncd.capture.capturer import Capture, Capturer
-from syncd.capture.completeness import DOUBT_SECONDS, History, StoredVersionStandsError
-from syncd.capture.recognition import series_of
-from syncd.capture.root import VanishedError, join, parent_of
+from syncd.capture.checkpoints.evidence import History, files_of
+from syncd.capture.checkpoints.looks import Files
+from syncd.capture.checkpoints.names import pattern_of
+from syncd.capture.readiness import Cause, NotReadyError, Stopwatch
+from syncd.capture.root import VanishedError
 from syncd.capture.trial import Stamp
-from syncd.capture.writers import NotReadyError
+from syncd.capture.view import Item
+from syncd.config.settings import Settings
+from syncd.snapshotter.lineage import Lineage
 from syncd.snapshotter.ranks.naming import rank_of
 from syncd.snapshotter.ranks.staging import Note, Staging
 from syncd.snapshotter.stored import Stored
@@ -23,37 +28,34 @@ from syncd.store import Change, Entry, Writer
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1.0
-_SECONDS_FOR_A_RANK_TO_START = 10.0
 
-
-class AwaitingRanksError(NotReadyError):
+def _awaiting(reason: str, *, is_promising: bool = False) -> NotReadyError:
     """`is_promising` says that the ranks in question are at work, or may be about to be."""
-
-    def __init__(self, reason: str, *, is_promising: bool = False) -> None:
-        super().__init__(reason)
-        self.is_promising = is_promising
+    return NotReadyError(reason, cause=Cause.RANKS_AT_WORK if is_promising else Cause.RANKS)
 
 
 class Ranks:
     """`announce` and `stage` run on workers, and the rest on the thread that makes passes."""
 
-    def __init__(self, nodes: int, capturer: Capturer, writer: Writer, prefix: str) -> None:
+    def __init__(self, settings: Settings, capturer: Capturer, writer: Writer) -> None:
         self.rank = rank_of(writer.name)
-        self._everyone = set(range(nodes))
+        self._everyone = set(range(settings.nodes))
+        self._timings = settings.timings
+        self._silence = Stopwatch()
         self._capturer = capturer
         self._writer = writer
-        self._prefix = prefix
+        self._prefix = settings.trial or ""
         self._polled = -math.inf
-        self._last_parts: dict[str, list[str]] = {}
+        self._last_parts: dict[str, Files] = {}
 
     def poll(self) -> None:
-        if time.monotonic() - self._polled >= _POLL_SECONDS:
+        if time.monotonic() - self._polled >= self._timings.rank_poll:
             self._writer.refresh()
             self._polled = time.monotonic()
 
     def asked_for(self) -> set[str]:
         """The announced checkpoints that this rank has not answered."""
+        self.poll()
         return {
             staging.subject.path
             for staging in Staging.all(self._stored)
@@ -62,28 +64,38 @@ class Ranks:
             and not staging.answer(self.rank)
         }
 
-    def require_turn(self, task: Task, *, is_ending: bool) -> None:
-        """Raise unless this rank should send its part now."""
+    def has_its_turn(self, task: Task, lineage: Lineage, *, is_ending: bool) -> bool:
+        """Whether this rank should send its part now, or never. Raises if it has to wait."""
         self.poll()
         staging = Staging.of(task.path, self._stored)
         is_asked = 0 in staging.notes and not staging.answer(self.rank)
         if self._is_assembled(task.path, task.item.stamps):
             if not is_asked:
-                raise StoredVersionStandsError
-            if self._waited(task.path, staging) < DOUBT_SECONDS:
-                raise AwaitingRanksError("was saved again by rank 0, but not yet on this node")
+                return False
+            if self._waited(task.path, staging) < self._timings.rank_silence:
+                raise _awaiting("was saved again by rank 0, but not yet on this node")
         own = staging.answer(self.rank)
         if own and own.state != "started" and own.newest_ns == _newest(task.item.stamps):
             self._await_others(task, staging)
         elif self.rank == 0 and not is_ending:
             self._await_the_series(task)
-        elif 0 not in staging.notes and not is_ending:
-            raise AwaitingRanksError("waits for rank 0 to announce it")
+        elif 0 not in staging.notes and self.rank:
+            # Only rank 0 may rotate, and it has gone on to a later one.
+            if any(map(self._stored.has, lineage.later(task.path))):
+                return False
+            if not is_ending:
+                raise _awaiting("waits for rank 0 to announce it")
+        return True
 
-    def history(self, task: Task) -> History:
+    def history(self, task: Task, history: History) -> History:
         """Only rank 0 has the marker, and a part can be compared only with this rank's last."""
-        predecessor = self._last_parts.get(series_of(task.path), ())
-        return History({}, predecessor, is_part=True, has_marker=self.rank == 0)
+        if not task.item.is_directory:  # a file is this rank's alone, and its siblings are not
+            return History(history.own, count_members=history.count_members, has_marker=False)
+        predecessor = self._last_parts.get(task.item.series, {})
+        naming = None if self.rank else history.naming
+        return History(
+            {}, predecessor, candidate=history.candidate, naming=naming, has_marker=not self.rank
+        )
 
     def note_on(self, task: Task, capture: Capture) -> Note:
         staging, newest = Staging.of(task.path, self._stored), _newest(capture.stamps)
@@ -92,7 +104,7 @@ class Ranks:
             path=task.path,
             trial=task.trial,
             kind=task.item.kind,
-            step=task.step,
+            step=task.item.step,
             state="started",
             token=announcement.token if announcement else "",
             time_ns=time.time_ns(),
@@ -102,18 +114,17 @@ class Ranks:
             is_same_save = announcement and announcement.newest_ns == newest
             if not is_same_save or staging.ranks("declined"):
                 return replace(note, token=secrets.token_hex(8))
-        elif announcement and task.step is None and newest > announcement.time_ns:
+        elif announcement and task.item.step is None and newest > announcement.time_ns:
             # A name with no step is saved over, so this may be the next save. Rank 0 can tell.
             self.announce(replace(note, state="declined"))
-            raise AwaitingRanksError("waits for rank 0 to announce it again", is_promising=True)
+            raise _awaiting("waits for rank 0 to announce it again", is_promising=True)
         return note
 
     def announce(self, note: Note) -> None:
         self._writer.commit([Staging.of(note.path, self._stored).say(self.rank, note)])
 
-    def stage(self, note: Note, capture: Capture, part: Mapping[str, Entry]) -> Change:
-        start = len(note.path) + 1
-        self._last_parts[series_of(note.path)] = [file.path[start:] for file in capture.files]
+    def stage(self, note: Note, item: Item, capture: Capture, part: Mapping[str, Entry]) -> Change:
+        self._last_parts[item.series] = files_of(Item(item.path, item.role, capture.stamps))
         return Staging.of(note.path, self._stored).say(self.rank, replace(note, state="in"), part)
 
     def follow_up(self) -> None:
@@ -137,12 +148,12 @@ class Ranks:
 
     def _await_others(self, task: Task, staging: Staging) -> None:
         if declined := staging.ranks("declined"):
-            if self.rank == 0 and task.step is None:
+            if self.rank == 0 and task.item.step is None:
                 return  # to announce it again
-            raise AwaitingRanksError(f"cannot be completed: {_named(declined)} had moved on")
+            raise _awaiting(f"cannot be completed: {_named(declined)} had moved on")
         missing = self._everyone - staging.ranks("in")
-        is_early = self._waited(task.path, staging) < _SECONDS_FOR_A_RANK_TO_START
-        raise AwaitingRanksError(
+        is_early = self._waited(task.path, staging) < self._timings.rank_start
+        raise _awaiting(
             f"has this node's part stored, and waits for {_named(missing)}",
             is_promising=is_early or missing <= staging.ranks("started"),
         )
@@ -152,9 +163,9 @@ class Ranks:
         for other in Staging.all(self._stored):
             path = other.subject.path
             is_open = 0 in other.notes and not other.ranks("declined")
-            if is_open and path != task.path and series_of(path) == task.series:
+            if is_open and path != task.path and _series_of(path) == _series_of(task.path):
                 missing = _named(self._everyone - other.ranks("in"))
-                raise AwaitingRanksError(f"comes after {path}, which waits for {missing}")
+                raise _awaiting(f"comes after {path}, which waits for {missing}")
 
     def _answers(self, staging: Staging) -> Iterator[Change]:
         announcement, own = staging.notes.get(0), staging.answer(self.rank)
@@ -162,14 +173,14 @@ class Ranks:
             return
         path, is_here = announcement.path, self._capturer.root.may_exist(announcement.path)
         if self._has_moved_on(announcement) and not (is_here and own):
-            if not is_here or self._waited(path, staging) >= DOUBT_SECONDS:
+            if not is_here or self._waited(path, staging) >= self._timings.rank_silence:
                 yield staging.say(self.rank, replace(announcement, state="declined"))
         elif not is_here and announcement.step is None:
             # Rank 0 often writes the final model alone.
-            is_over = self._capturer.completeness.waives_doubts
+            is_over = self._capturer.endings.is_over
             if self.rank == 0:
                 yield staging.discard(self.rank)
-            elif is_over or self._waited(path, staging) >= DOUBT_SECONDS:
+            elif is_over or self._waited(path, staging) >= self._timings.rank_silence:
                 yield staging.say(self.rank, replace(announcement, state="in"))
 
     def _assemblies(self, staging: Staging) -> Iterator[Change]:
@@ -191,14 +202,18 @@ class Ranks:
 
     def _has_a_successor(self, note: Note, beside: Mapping[str, object]) -> bool:
         return note.step is not None and any(
-            series_of(path) == series_of(note.path)
+            _series_of(path) == _series_of(note.path)
             and (self._capturer.kinds.step(note.kind, path) or 0) > note.step
             for path in (join(parent_of(note.path), name) for name in beside)
         )
 
     def _waited(self, path: str, staging: Staging) -> float:
         """Seconds since the ranks last said anything new about a checkpoint."""
-        return self._capturer.readiness.since(f"{path}/ranks/", frozenset(staging.notes.items()))
+        return self._silence.since(path, frozenset(staging.notes.items()))
+
+
+def _series_of(path: str) -> tuple[str, str]:
+    return parent_of(path), pattern_of(name_of(path))
 
 
 def _newest(stamps: Mapping[str, Stamp]) -> int:

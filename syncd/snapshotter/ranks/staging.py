@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from syncd.capture.root import join
+from syncd.base.paths import join
 from syncd.snapshotter.stored import Stored
 from syncd.store import PARTS, Change, Checkpoint, Directory, Entry, Link
 

@@ -1,6 +1,5 @@
 """Moves bytes to and from a store's URL, and knows nothing of snapshots."""
 
-import difflib
 import os
 import re
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from syncd.base.words import closest
 from syncd.config.s3_options import needs_s3fs
 from syncd.errors import MissingExtraError, UsageError
 from syncd.store.backends.local import LocalBackend
@@ -70,11 +70,11 @@ def _check_scheme(scheme: str) -> None:
 
     known = {*fsspec.available_protocols(), *fsspec.registry, *_EXTRA_OF_SCHEME}
     if scheme not in known:
-        close = difflib.get_close_matches(scheme.lower(), [*_EXTRA_OF_SCHEME], 1, 0.5)
-        close = close or difflib.get_close_matches(scheme.lower(), known, 1)
+        close = closest(scheme.lower(), _EXTRA_OF_SCHEME, 0.5)
+        close = close or closest(scheme.lower(), known, 0.6)
         raise UsageError(
             f"no store has the scheme {scheme}://",
-            f"did you mean {close[0]}://?" if close else "use a path, s3://, gs:// or az://",
+            f"did you mean {close}://?" if close else "use a path, s3://, gs:// or az://",
         )
     try:
         fsspec.get_filesystem_class(scheme)

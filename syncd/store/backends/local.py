@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from syncd.base import linux
-from syncd.store.backends.protocol import Listed, RefusedError
+from syncd.store.backends.protocol import FullError, Listed, RefusedError
 
 _TEMPORARY = ".tmp-"
 _ABANDONED_AFTER = 24 * 3600
@@ -145,5 +145,6 @@ def _refusals() -> Iterator[None]:
         yield
     except OSError as error:
         if error.errno in _REMEDIES:
-            raise RefusedError(os.strerror(error.errno), _REMEDIES[error.errno]) from error
+            kind = FullError if error.errno in {errno.ENOSPC, errno.EDQUOT} else RefusedError
+            raise kind(os.strerror(error.errno), _REMEDIES[error.errno]) from error
         raise

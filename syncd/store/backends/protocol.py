@@ -21,6 +21,10 @@ class RefusedError(Exception):
         self.remedy = remedy
 
 
+class FullError(RefusedError):
+    """There is no space left."""
+
+
 class DeniedError(RefusedError):
     """The credentials are missing, expired or not enough. Fresh ones may mend it."""
 

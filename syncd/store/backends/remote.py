@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from syncd.base import priority
+from syncd.base.threads import in_thread, spawn
 from syncd.store.backends.protocol import DeniedError, Listed, RefusedError
 from syncd.store.limits import Limits
 
@@ -106,7 +107,7 @@ class RemoteBackend:
             if (connection := self._connections.get(is_low)) is None:
                 options = self._options | ({"loop": _low_loop(os.getpid())} if is_low else {})
                 try:
-                    opening = _in_thread(lambda: self._open(options))
+                    opening = in_thread("request", lambda: self._open(options))
                     connection = self._wait(opening, 0, _TIME_TO_CONNECT)
                 except (TypeError, ValueError, KeyError) as error:
                     remedy = f"check the URL and its options; {self.credentials_remedy}"
@@ -124,7 +125,7 @@ class RemoteBackend:
         return self._call(lambda: call(path, *arguments, **options), size)
 
     def _call(self, request: Callable[[], Result], size: int = 0) -> Result:
-        return self._wait(_in_thread(request), size)
+        return self._wait(in_thread("request", request), size)
 
     def _await(
         self, filesystem: Any, request: Coroutine[Any, Any, Result], size: int = 0
@@ -161,23 +162,8 @@ class RemoteBackend:
 def _low_loop(process: int) -> asyncio.AbstractEventLoop:
     """Its thread inherits the caller's priority. A forked process needs another."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="syncd-background-io", daemon=True).start()
+    spawn("background-io", loop.run_forever)
     return loop
-
-
-def _in_thread(call: Callable[[], Result]) -> Future[Result]:
-    """A blocking call cannot be cancelled, but a daemon thread can be left behind."""
-    future: Future[Result] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:  # noqa: BLE001 - raised by whoever waits
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="syncd-request", daemon=True).start()
-    return future
 
 
 def _time_of(details: Mapping[str, Any]) -> float:

@@ -5,14 +5,17 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from syncd.base.redaction import redact
+from syncd.base.timing import Backoff
 from syncd.errors import StoreError
-from syncd.store.backends.protocol import Backend, DeniedError, Listed, RefusedError
-from syncd.store.errors import StoreRefusedError
+from syncd.store.backends.protocol import Backend, DeniedError, FullError, Listed, RefusedError
+from syncd.store.errors import StoreFullError, StoreRefusedError
 from syncd.store.limits import Limits
 
 Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
+
+_RETRIES = Backoff(0.1, 5, jitter=1)
 
 
 class RetryingBackend:
@@ -74,7 +77,7 @@ class RetryingBackend:
             stop=tenacity.stop_after_delay(
                 limits.patience if self._has_answered else limits.first_patience
             ),
-            wait=tenacity.wait_random_exponential(multiplier=0.1, max=5),
+            wait=lambda state: _RETRIES.pause(state.attempt_number),
             reraise=True,
         )
         try:
@@ -82,7 +85,8 @@ class RetryingBackend:
         except Exception as error:
             problem = f"cannot {verb} {self._url}/{name}: {_describe(error)}"
             if isinstance(error, RefusedError):
-                raise StoreRefusedError(problem, error.remedy) from error
+                kind = StoreFullError if isinstance(error, FullError) else StoreRefusedError
+                raise kind(problem, error.remedy) from error
             remedy = "check the network, the endpoint and the store's health"
             raise StoreError(problem, remedy) from error
         self._has_answered = True

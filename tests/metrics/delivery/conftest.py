@@ -1,8 +1,20 @@
+from dataclasses import replace
+
 import pytest
 
-from syncd.metrics import delivery, ownership, pipeline, sender
+from syncd.base.timing import Backoff, Timings
+from syncd.metrics import pipeline
 from tests.support.memory_tracker import MemoryTracker
 from tests.support.nodes import Node
+
+QUICK = Timings(
+    lease=0.05,
+    confirm=0.05,
+    confirm_in_a_hurry=0.01,
+    claim_abandoned=0.1,
+    journal_prune=0,
+    tracker_retry=Backoff(0.01, 0.05, jitter=0.5),
+)
 
 
 @pytest.fixture(params=[0.0, 0.01], ids=["acknowledged", "unacknowledged"])
@@ -21,14 +33,9 @@ def log(tmp_path):
 def node(tmp_path, log, monkeypatch):
     """Makes a pipeline to trackers in memory. Nodes of the same name share their state."""
     monkeypatch.setattr(pipeline, "create_trackers", lambda trackers, _: list(trackers))
-    monkeypatch.setattr(sender, "LEASE", 0.05)
-    monkeypatch.setattr(sender, "_CONFIRM_EVERY", 0.05)
-    monkeypatch.setattr(sender, "_CONFIRM_EVERY_IN_A_HURRY", 0.01)
-    monkeypatch.setattr(ownership, "ABANDONED_AFTER", 0.1)
-    monkeypatch.setattr(delivery, "_FIRST_RETRY", 0.005)
-    monkeypatch.setattr(delivery, "_LONGEST_RETRY", 0.05)
 
-    def make(*trackers, name="first", root=tmp_path / "root", **options):
-        return Node(trackers, root, tmp_path / f"state-{name}", **options)
+    def make(*trackers, name="first", root=tmp_path / "root", timings=None, **options):
+        timings = replace(QUICK, **timings or {})
+        return Node(trackers, root, tmp_path / f"state-{name}", timings=timings, **options)
 
     return make

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from syncd.errors import TrackerError
-from syncd.metrics import TrackerDeniedError, sender
+from syncd.metrics import TrackerDeniedError
 from syncd.metrics import routing as routing
 from syncd.metrics.readers.jsonl import JsonLinesReader
 from tests.support.memory_tracker import MemoryTracker
@@ -44,13 +44,12 @@ def test_rows_outlive_an_outage_a_rollback_a_restart_and_their_directory(node, m
     assert memory.series() == points
 
 
-def test_a_hung_tracker_holds_up_neither_another_nor_the_end(node, memory, log, monkeypatch):
-    monkeypatch.setattr("syncd.metrics.pipeline._CLOSE_SECONDS", 0.2)
+def test_a_hung_tracker_holds_up_neither_another_nor_the_end(node, memory, log):
     hung, released = MemoryTracker("hung://"), threading.Event()
     hung.on_request = lambda _: released.wait()
     hung.close = released.wait
     points = write_rows(log, range(3))
-    with node(hung, memory) as first:
+    with node(hung, memory, timings={"close": 0.2}) as first:
         first.scan()
         assert not first.drain(lambda: len(first.problems()) == 1 and memory.series() == points)
         assert [run.pending for run in first.status()["a"]] == [3, 0]
@@ -65,12 +64,11 @@ def test_a_lost_reply_doubles_nothing(node, memory, log):
     assert memory.series() == points
 
 
-def test_rows_that_vanish_without_an_error_are_sent_again(node, log, monkeypatch):
-    monkeypatch.setattr(sender, "STALLED_AFTER", 0.05)
+def test_rows_that_vanish_without_an_error_are_sent_again(node, log):
     memory = MemoryTracker(lag=0.01)
     memory.loses = lambda row: row.step >= 2 and memory.requests.count("send") == 1
     points = write_rows(log, range(5))
-    with node(memory) as first:
+    with node(memory, timings={"rows_stalled": 0.05}) as first:
         assert first.sync()
     assert memory.series() == points
 
@@ -181,7 +179,6 @@ def test_a_full_disk_is_reported_and_survived(node, memory, log):
 def test_a_long_outage_stops_the_journal_from_growing(node, memory, log, monkeypatch):
     monkeypatch.setattr(routing, "STOP_READING_ABOVE", 400_000)
     monkeypatch.setattr(routing, "PRUNE_ABOVE", 0)
-    monkeypatch.setattr(routing, "PRUNE_EVERY", 0)
     memory.fail(TrackerError("down"))
     points = write_rows(log, range(500), note="x" * 900)
     with node(memory) as first:
@@ -198,7 +195,6 @@ def test_a_long_outage_stops_the_journal_from_growing(node, memory, log, monkeyp
 def test_a_successor_gets_every_row(node, memory, log, monkeypatch, pruned):
     if pruned:
         monkeypatch.setattr(routing, "PRUNE_ABOVE", 0)
-        monkeypatch.setattr(routing, "PRUNE_EVERY", 0)
     with node(memory) as first:
         points = write_rows(log, range(6))
         assert first.sync()

@@ -1,6 +1,7 @@
 """Runs that are deleted while their trials are idle."""
 
 import shutil
+from functools import partial
 
 import pytest
 
@@ -10,10 +11,9 @@ from tests.support.nodes import write_rows
 from tests.support.waiting import wait_for
 
 
-@pytest.fixture(autouse=True)
-def _quick_rounds(monkeypatch):
-    monkeypatch.setattr(idle_check, "LOOK_EVERY", 0.02)
-    monkeypatch.setattr(idle_check, "PAUSE", 0.01)
+@pytest.fixture
+def node(node):
+    return partial(node, timings={"idle_run_check": 0.02, "between_idle_run_checks": 0.01})
 
 
 def wait_for_looks(memory):

@@ -76,11 +76,10 @@ def test_a_state_that_is_taken_back_while_on_its_way_does_not_stick(node, log):
     assert [details.state for details in on_their_way] == ["paused", "running"]
 
 
-def test_a_busy_trial_causes_no_requests_for_an_idle_one(node, memory, log, monkeypatch):
-    monkeypatch.setattr(idle_check, "LOOK_EVERY", math.inf)
+def test_a_busy_trial_causes_no_requests_for_an_idle_one(node, memory, log):
     write_rows(log, range(3))
     busy = log.parents[1] / "b/metrics.jsonl"
-    with node(memory) as first:
+    with node(memory, timings={"idle_run_check": math.inf}) as first:
         assert first.sync()
         idle = memory.run
         idle.inspect = idle.read_back = idle.update = None

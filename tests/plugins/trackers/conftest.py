@@ -1,5 +1,8 @@
+from functools import partial
+
 import pytest
 
+from syncd.base.timing import Timings
 from tests.support.nodes import Node
 
 
@@ -21,7 +24,7 @@ def node(tmp_path, log):
 
 
 @pytest.fixture
-def quick_handover(monkeypatch):
-    """For tests in which the previous sender is known to be gone."""
-    monkeypatch.setattr("syncd.metrics.sender.LEASE", 0.2)
+def quick_handover(node, monkeypatch):
+    """Makes pipelines for tests in which the previous sender is known to be gone."""
     monkeypatch.setattr("syncd_wandb.WandbTracker.lag", 0.1)
+    return partial(node, timings=Timings(lease=0.2))

@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+from syncd.base.timing import Timings
 from syncd.metrics import idle_check as idle_check
 from tests.support.nodes import write_rows
 from tests.support.proxy import FaultProxy
@@ -45,11 +46,10 @@ def test_a_trial_from_its_first_row_to_its_end(tracker, node, log, caplog):
     assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
 
 
-def test_a_run_deleted_while_idle_gets_a_successor(tracker, node, log, caplog, monkeypatch):
-    monkeypatch.setattr(idle_check, "LOOK_EVERY", 0.2)
-    monkeypatch.setattr(idle_check, "PAUSE", 0.2)
+def test_a_run_deleted_while_idle_gets_a_successor(tracker, node, log, caplog):
     points = write_rows(log, range(5))
-    with node(tracker.url) as first:
+    timings = Timings(idle_run_check=0.2, between_idle_run_checks=0.2)
+    with node(tracker.url, timings=timings) as first:
         assert first.sync()
         deleted = tracker.run()
         tracker.delete(deleted)

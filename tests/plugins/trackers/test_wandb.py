@@ -9,6 +9,7 @@ from functools import partial
 import psutil
 import pytest
 
+from syncd.base.timing import Timings
 from syncd.errors import TrackerError
 from syncd.metrics import Experiment, check_tracker, run_key, trainer_environment
 from syncd_wandb import supervisor
@@ -36,7 +37,7 @@ def start_workers_with(monkeypatch, **limits):
     script = f"import syncd_wandb.worker as w; vars(w).update({limits}); w.main()"
     start = subprocess.Popen
     monkeypatch.setattr(
-        subprocess, "Popen", lambda given, **how: start([given[0], "-c", script, given[-1]], **how)
+        subprocess, "Popen", lambda given, **how: start([given[0], "-c", script], **how)
     )
 
 
@@ -85,28 +86,25 @@ def test_a_failed_worker_is_replaced(wandb_project, node, log, monkeypatch):
             assert wandb_project.series("loss") == points, fault
 
 
-def test_uploads_that_end_in_silence_are_noticed(wandb_project, node, log, monkeypatch):
-    monkeypatch.setattr("syncd.metrics.sender.STALLED_AFTER", 2)
+def test_uploads_that_end_in_silence_are_noticed(wandb_project, node, log):
     wandb_project.control(stream_status=403)
     points = write_rows(log, range(3))
-    with node(wandb_project.url) as first:
+    with node(wandb_project.url, timings=Timings(rows_stalled=5)) as first:
         first.scan()
         assert not first.drain(lambda: "does not show rows" in str(first.problems()))
-        monkeypatch.setattr("syncd.metrics.sender.STALLED_AFTER", 20)
         wandb_project.control(stream_status=200, lose_acks=1)
         assert first.sync()
     assert wandb_project.series("loss") == points
 
 
-@pytest.mark.usefixtures("quick_handover")
-def test_stale_reads_lead_to_no_overwriting(wandb_project, node, log):
+def test_stale_reads_lead_to_no_overwriting(wandb_project, quick_handover, log):
     points = write_rows(log, range(5))
-    with node(wandb_project.url) as first:
+    with quick_handover(wandb_project.url) as first:
         assert first.sync()
     wandb_project.control(read_lag=2.5)
     keep_lines(log, 2)
     points += write_rows(log, range(2, 4), loss=9)
-    with node(wandb_project.url, name="second") as second:
+    with quick_handover(wandb_project.url, name="second") as second:
         assert second.sync()
     assert wandb_project.series("loss") == points
 

@@ -1,4 +1,4 @@
-"""Paths in a snapshot: relative, with `/` between names, and "" for the root."""
+"""Paths under the root and in a snapshot: relative, with `/` between names, and "" for the root."""
 
 from collections.abc import Iterator
 
@@ -21,15 +21,23 @@ def normalize(path: str) -> str:
     return proper
 
 
-def parent(path: str) -> str:
+def join(directory: str, name: str) -> str:
+    return f"{directory}/{name}" if directory and name else directory or name
+
+
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def parent_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
 def ancestors(path: str) -> Iterator[str]:
     """From the parent up to the root."""
     while path:
-        yield (path := parent(path))
+        yield (path := parent_of(path))
 
 
-def is_within(path: str, top: str) -> bool:
+def is_under(path: str, top: str) -> bool:
     return not top or path == top or path.startswith(f"{top}/")

@@ -1,4 +1,4 @@
-"""One life of a daemon's process, as its supervisor sees it."""
+"""A child process, as its parent sees it."""
 
 import contextlib
 import os
@@ -7,22 +7,30 @@ import selectors
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator, Mapping
-from typing import IO
+from typing import IO, Any
 
-from syncd.process.wire import HEARTBEAT_SECONDS, Message, decode, encode
+from syncd.base.threads import spawn
+from syncd.base.timing import Timings
+from syncd.process.wire import HEARTBEAT_SECONDS, decode, encode
 
-# Counted in missed beats and not by the clock, which goes on while a job is suspended.
-MOST_MISSED_HEARTBEATS = 60
 
+class Child:
+    """Runs `python -m module`, which makes a `Parent`. Any thread may send and kill."""
 
-class Link:
-    def __init__(self, directory: str, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        module: str,
+        *,
+        directory: str | os.PathLike[str],
+        environment: Mapping[str, str],
+        stderr: IO[bytes] | None = None,
+    ) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "syncd.daemon.child"],
+            [sys.executable, "-P", "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=stderr,
             cwd=directory if os.path.isdir(directory) else None,
             env=environment,
             start_new_session=True,  # out of reach of Ctrl-C
@@ -30,20 +38,20 @@ class Link:
         self.pid = self._process.pid
         self._is_hung = False
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        pipe = self._process.stdin
-        threading.Thread(target=self._write, args=(pipe,), name="syncd-orders", daemon=True).start()
+        self._outbox.put(encode(os.getpid()))
+        spawn("to-child", self._write, self._process.stdin)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: object) -> None:
         """Never blocks."""
         self._outbox.put(encode(message))
 
-    def messages(self) -> Iterator[Message]:
-        """Ends when the process has, or has hung."""
+    def messages(self, kind: Any, patience: int = Timings.missed_heartbeats) -> Iterator[Any]:
+        """Those of this type, until the process ends or misses `patience` heartbeats in a row."""
         assert self._process.stdout
         missed, unread = 0, bytearray()
         with self._process.stdout as pipe, selectors.DefaultSelector() as selector:
             selector.register(pipe, selectors.EVENT_READ)
-            while missed < MOST_MISSED_HEARTBEATS:
+            while missed < patience:
                 if not selector.select(HEARTBEAT_SECONDS):
                     missed += 1
                     continue
@@ -53,16 +61,17 @@ class Link:
                 unread += data
                 if b"\n" in data:
                     *lines, unread = unread.split(b"\n")
-                    yield from filter(None, (decode(bytes(line)) for line in lines))
+                    yield from filter(None, (decode(line, kind) for line in lines))
         self._is_hung = True
 
     def kill(self) -> None:
+        """End the process and its own children, without waiting."""
         if self._process.returncode is None:
             with contextlib.suppress(OSError):  # it has just ended
                 os.killpg(self.pid, signal.SIGKILL)
 
     def close(self) -> str:
-        """End what is left of it, and tell how it ended."""
+        """Kill the process, wait for it, and tell how it ended."""
         self.kill()
         code = self._process.wait()
         self._outbox.put(b"")
