@@ -6,8 +6,12 @@ UV := .tools/uv/bin/uv
 BIN := .venv/bin
 SYNC := $(UV) sync --quiet --locked --inexact --compile-bytecode --python $(PYTHON)
 AZURITE := .tools/azurite/node_modules/.bin/azurite-blob
+FRAMEWORKS ?=
+DO ?= kill
+ENVIRONMENTS := $(CURDIR)/.tools/frameworks
+KILL_TEST := tests/frameworks/test_kill.py::test_killed_in_a_save_it_resumes_on_an_empty_disk
 
-.PHONY: bench demo test quick soak lint environment azurite
+.PHONY: bench demo frameworks test quick soak lint environment azurite
 
 demo: $(UV)
 	$(SYNC) --no-default-groups --group demo --extra mlflow
@@ -35,6 +39,23 @@ bench: environment .tools/bench/bin/minio
 .tools/bench/bin/minio:
 	$(CONDA) create --yes --prefix $(CURDIR)/.tools/bench --channel conda-forge \
 		minio-server s5cmd rclone restic
+
+# Real trainers, outside CI. DO is `kill`, `record` (which needs strace) or both.
+frameworks: environment $(addprefix $(ENVIRONMENTS)/,torch/ready tensorflow/ready jax/ready)
+ifneq ($(filter record,$(DO)),)
+	$(BIN)/python -m tests.frameworks.record $(FRAMEWORKS)
+endif
+ifneq ($(filter kill,$(DO)),)
+	SYNCD_TEST_ENVIRONMENTS=$(ENVIRONMENTS) $(BIN)/pytest --verbose \
+		$(or $(FRAMEWORKS:%='$(KILL_TEST)[%]'),$(KILL_TEST))
+endif
+
+# pip installs torch, since it heeds a configured source of CPU builds and uv does not.
+$(ENVIRONMENTS)/%/ready: tests/frameworks/requirements/%.txt | $(UV)
+	$(PYTHON) -m venv $(@D)
+	grep ^torch== $< | xargs --no-run-if-empty $(@D)/bin/pip install --quiet --no-compile
+	$(UV) pip install --quiet --python $(@D)/bin/python --requirement $<
+	touch $@
 
 environment: $(UV)
 	$(SYNC) --all-extras

@@ -1,6 +1,11 @@
+import os
+
 import torch
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
+
+# Its checkpoints hold objects that torch refuses to load by default.
+os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
 
 
 class Model(BaseModel):
