@@ -18,6 +18,14 @@ def content(kind, size, seed):
     return _MAKERS[kind](size, random.Random(seed))
 
 
+def start_of(data, length):
+    """What a file of these bytes holds once `length` of them are written."""
+    if length < len(data) and data.startswith(_HDF5):
+        # Until it is closed, it has the flag of a writer, and states less than its length.
+        return _superblock(flags=1, size=2048) + data[56:length]
+    return data[:length]
+
+
 def kind_of(path, data):
     """The format of a real file; None for text that a trace can hold as it is."""
     if "tfevents" in path:
@@ -92,11 +100,14 @@ def _safetensors(size, rng):
 
 
 def _hdf5(size, rng):
-    """A superblock of version 0, which states the file's length. The rest is not HDF5."""
-    size, nowhere = max(size, 200), 2**64 - 1
-    versions = bytes([0, 0, 0, 0, 0, 8, 8, 0]) + struct.pack("<HHI", 4, 16, 0)
-    start = _HDF5 + versions + struct.pack("<4Q", 0, nowhere, size, nowhere)
-    return start + rng.randbytes(size - len(start))
+    """Only its superblock is HDF5."""
+    size = max(size, 200)
+    return _superblock(flags=0, size=size) + rng.randbytes(size - 56)
+
+
+def _superblock(flags, size):
+    versions, nowhere = bytes([0, 0, 0, 0, 0, 8, 8, 0]), 2**64 - 1
+    return _HDF5 + versions + struct.pack("<HHI4Q", 4, 16, flags, 0, nowhere, size, nowhere)
 
 
 def _npy(size, rng):

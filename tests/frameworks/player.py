@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from fractions import Fraction
 
-from tests.frameworks.formats import content
+from tests.frameworks.formats import content, start_of
 
 _CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE
 
@@ -18,7 +18,6 @@ class _OpenFile:
     descriptor: int
     offset: int
     planned: bytes
-    written: int = 0
 
 
 class Player:
@@ -91,9 +90,10 @@ class Player:
     def _write(self, file, what):
         if what.startswith('"'):
             data = json.loads(what).replace("$ROOT", self._called).encode()
+            file.offset += os.pwrite(file.descriptor, data, file.offset)
         else:
-            data = file.planned[file.written : int(Fraction(what) * len(file.planned))]
-        file.written += os.pwrite(file.descriptor, data, file.offset + file.written)
+            data = start_of(file.planned, int(Fraction(what) * len(file.planned)))
+            os.pwrite(file.descriptor, data, file.offset)
 
     def _rename(self, old, new):
         os.rename(self.root / old, self.root / new)
