@@ -153,7 +153,6 @@ def test_a_large_user_block_is_passed_only_under_a_telling_name(look):
     struct.pack_into("<Q", data, 40, 8192 + len(data))
     assert look(bytes(8192) + data, "a.h5") == UNCHECKED
     assert look(bytes(8192) + data[:-1], "a.h5") == CUT
-    assert look(bytes(8192) + data[:-1], "a.h5") == CUT
     assert look(bytes(8192) + data[:-1], "a.bin") == UNCHECKED
 
 

@@ -7,10 +7,10 @@ import shutil
 from unittest import mock
 
 from syncd import Daemon, Store, restore
-from syncd.config import Settings
-from syncd.parts import Parts
+from syncd.capture.checkpoints.endings import Ending
+from syncd.config.settings import Settings
+from syncd.run.preparation import Preparation
 from syncd.store import Writer
-from syncd.supervisor.preparation import Preparation
 from tests.support.command import picture
 
 _LARGE_BYTES = 8192
@@ -42,7 +42,7 @@ class Node:
             return
         # A flush waits for things to settle, and a pass of the interval does not.
         with (
-            mock.patch.object(daemon._capturer.readiness, "settle", _NEVER_SETTLES),
+            mock.patch.object(daemon._capturer.settling, "seconds", _NEVER_SETTLES),
             mock.patch("syncd.snapshotter.task.Task.is_worth_a_wait", _is_untried),
             mock.patch("syncd.snapshotter.deletions.Deletions.settled_at", return_value=0),
         ):
@@ -50,19 +50,21 @@ class Node:
 
     def trainer_died(self):
         """It died a moment after its last operation, which had so not settled. The last pass."""
-        # The last pass waits the settle time out and then forgets it, which `settle=0` equals.
         daemon, self._daemon = self._started(), None
+        last_ns = max(path.lstat().st_ctime_ns for path in (self._root, *self._root.rglob("*")))
+        daemon.note_ending(Ending.now("died", last_ns))
         daemon.stop(crashed=True)
 
     def trainer_ended_well(self):
         daemon, self._daemon = self._started(), None
+        daemon.flush(_TIMEOUT_SECONDS, final=True)
         daemon.stop()
 
     def vanish(self):
         """End with no last pass. The next pass starts a daemon on the same state."""
         if daemon := self._daemon:
             self._daemon = None
-            daemon._close()
+            daemon.close()
 
     @contextlib.contextmanager
     def large_files_stuck(self):
@@ -120,13 +122,11 @@ class Node:
         (root := home / "root").mkdir(parents=True)
         if self._store.exists():  # a copy, since the new node takes the job over
             shutil.copytree(self._store, home / "store", copy_function=os.link)
-        parts = Parts(Settings.of(root, {**_options(home / "store", home / "state"), "poll": True}))
+        settings = Settings.of(root, _options(home / "store", home / "state"))
         try:
-            point = Preparation(parts, "train").first().resume_from
-            return picture(root), point.path if point else ""
+            point = Preparation(settings, "train").first().resume_from
+            return picture(root), point.target if point else ""
         finally:
-            parts.store.close()
-            parts.scanner.close()
             shutil.rmtree(home)
 
     def _started(self):
