@@ -123,7 +123,8 @@ class Inspection:
             if why and not has_the_same_bytes(capture, old):
                 return why
             if item.role in {Role.POINTER, Role.LINK}:
-                pointer = read_captured_pointer(capture, self._lineage)
+                is_cut_off = self._capturer.endings.cuts_off(item.changed_ns)
+                pointer = read_captured_pointer(capture, self._lineage, not is_cut_off)
                 self._named[item.path] = pointer.named if pointer.is_binding else []
             return None
         finally:

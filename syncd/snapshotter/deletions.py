@@ -128,7 +128,8 @@ class Deletions:
         """A checkpoint may go once a later one of its series is in, and no pointer needs it."""
         assert lineage.stored
         successors: Iterator[str] = lineage.later(path)
-        if self._capturer.endings.has_ended_well:  # then it was meant to go, if any other stays
+        is_a_stub = not lineage.is_stored(path)
+        if is_a_stub or self._capturer.endings.has_ended_well:  # it may go if any other stays
             successors = (item.path for item in view.checkpoints())
         for other in successors:
             entry = arriving.get(other) or lineage.stored.entry(other)

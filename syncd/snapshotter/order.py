@@ -10,7 +10,7 @@ from syncd.capture.view import Role
 from syncd.snapshotter.task import State, Task
 from syncd.store import Limits
 
-_ROLES = (Role.POINTER, Role.LINK, Role.CHECKPOINT, Role.LOG, Role.DIRECTORY, Role.FILE)
+_FIRST = {Role.POINTER: -4, Role.LINK: -3, Role.CHECKPOINT: -2, Role.LOG: -1}
 _SAMPLED_SECONDS = 10.0
 _MOST_AT_ONCE = 16
 
@@ -66,10 +66,10 @@ class Turn:
 
         def place(task: Task) -> tuple[float, ...]:
             if not task.is_checkpoint:
-                return (_ROLES.index(task.item.role),)
+                return (_FIRST.get(task.item.role, 0),)
             at_risk_since, step = self._order.safe_at.get(task.trial, 0), task.item.step or 0
             worth = not self._fits(task), self._is_outdated(task), at_risk_since, -step
-            return _ROLES.index(task.item.role), *worth
+            return _FIRST.get(task.item.role, 0), *worth
 
         return sorted(tasks, key=place)
 

@@ -6,11 +6,11 @@ import stat
 import time
 from collections.abc import Callable, Mapping
 
-from syncd.base.paths import parent_of
+from syncd.base.paths import name_of, parent_of
 from syncd.base.timing import Deadline
 from syncd.capture.capturer import Capture, Capturer
 from syncd.capture.checkpoints.evidence import Finding
-from syncd.capture.checkpoints.pointers import Pointer
+from syncd.capture.checkpoints.pointers import Pointer, means_latest
 from syncd.capture.readiness import Cause, NotReadyError
 from syncd.capture.root import VanishedError
 from syncd.capture.view import BY_NAME, Item, Role, TrialView
@@ -70,7 +70,9 @@ class Uploads:
 
     def may_dangle(self, pointer: Item) -> bool:
         """Whether what a pointer names is not going to appear any more."""
-        return self._capturer.endings.is_over or time.time_ns() - pointer.changed_ns > _DANGLING_NS
+        endings, age_ns = self._capturer.endings, time.time_ns() - pointer.changed_ns
+        is_left = endings.is_over or age_ns > _DANGLING_NS
+        return is_left and not endings.cuts_off(pointer.changed_ns)
 
     def begin(
         self, task: Task, views: Mapping[str, TrialView], on_read: Callable[[int], None]
@@ -93,7 +95,8 @@ class Uploads:
             upload.capture = self._capturer.open(item)
             with self._capturer.releasing_on_error(upload.capture):
                 lineage = self.lineage(views)
-                upload.needs = named = read_captured_pointer(upload.capture, lineage).named
+                pointer = read_captured_pointer(upload.capture, lineage, self.may_dangle(item))
+                upload.needs = named = pointer.named
                 if item.kind and item.role is Role.POINTER:
                     held = _content_of(upload.capture) if item.kind == BY_NAME else named
                     upload.on_stored = lambda entry: lineage.remember(item.path, entry, held)
@@ -147,12 +150,15 @@ class Uploads:
                 upload.part = ranks, ranks.note_on(task, capture)
 
 
-def read_captured_pointer(capture: Capture, lineage: Lineage) -> Pointer:
+def read_captured_pointer(capture: Capture, lineage: Lineage, may_be_empty: bool) -> Pointer:
     """Raises `NotReadyError` if it is torn."""
     path, content = capture.path, _content_of(capture)
     pointer = lineage.parse(path, content, is_link=bool(capture.links))
-    if pointer is None or (not content.strip() and lineage.named_by_stored(path)):
+    if pointer is None:
         raise NotReadyError("is not whole")
+    needs_content = not may_be_empty and means_latest(name_of(path))
+    if not content.strip() and (needs_content or lineage.named_by_stored(path)):
+        raise NotReadyError("is empty")
     return pointer
 
 

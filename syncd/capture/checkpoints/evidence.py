@@ -138,10 +138,21 @@ class Judge:
         return Finding.WHOLE
 
     def _as_rotation(self, save: Save) -> Finding:
-        if not save.history.is_superseded or not save.files:
-            return Finding.STORED_IS_BETTER
-        self._settling.require(save.item.path, save.item.stamps.values())
-        return Finding.STUB
+        if save.history.is_superseded and save.files and self._is_left_for_good(save):
+            self._settling.require(save.item.path, save.item.stamps.values())
+            return Finding.STUB
+        if not save.history.own:
+            raise NotReadyError("is being deleted")
+        return Finding.STORED_IS_BETTER
+
+    def _is_left_for_good(self, save: Save) -> bool:
+        """Whether the trainer means to keep the rest. An `rmtree` can stall or be killed."""
+        item, before, after = save.item, save.history.before, save.history.after
+        if self._endings.cuts_off(item.changed_ns):
+            return False
+        has_moved_on = after is not None and after.changed_ns > item.changed_ns
+        is_a_habit = before is not None and files_of(before).keys() == save.files.keys()
+        return self._endings.is_over or has_moved_on or is_a_habit
 
     def _verdict(self, save: Save, *, is_vouched: bool) -> Verdict:
         """What the kinds say of a directory."""

@@ -45,8 +45,10 @@ def inspect(contents: Contents, at: int) -> Inspection:
         return UNCHECKED if block[11] & _READABLE_MEANWHILE else _NOT_CLOSED
     # Data goes to the disk at once, but the root group only with the first flush.
     root = base + (sixth if version < 2 else fourth)
-    if root >= end or not any(contents.read(root, 4)):
-        return _NOT_CLOSED if root < 256**width - 1 else UNCHECKED
+    if root >= end:
+        return UNCHECKED
+    if not any(contents.read(root, 4)):
+        return _NOT_CLOSED
     flags = block[20] if version < 2 and len(block) > 20 else block[11]
     if flags & _OPEN_FOR_WRITING and contents.size > end:
         return _NOT_CLOSED
