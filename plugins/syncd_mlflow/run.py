@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from syncd.base.redaction import redact
+from syncd import redact
 from syncd.metrics import (
     Checkpoint,
     Claim,

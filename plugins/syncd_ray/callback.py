@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ray.tune import Callback
 from ray.tune.experiment import Trial
 
-from syncd.base.redaction import redact
+from syncd import redact
 from syncd.errors import UsageError
 from syncd_ray.cluster.filesystem import place_of
 from syncd_ray.cluster.sweep import ClusterSweep

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import quote
 
+from syncd.base import decode
 from syncd.errors import UsageError
 from syncd_ray.callback import SyncdCallback
 from syncd_ray.media import MediaOptions
@@ -131,8 +132,10 @@ def _api_key(key: str | None, file: str | None) -> str | None:
     if key and file:
         raise UsageError("api_key and api_key_file contradict each other", "give one of them")
     try:
-        return Path(file).expanduser().read_text().strip().partition("\n")[0] if file else key
-    except (OSError, UnicodeDecodeError) as error:
+        return decode(Path(file).expanduser().read_bytes()).split()[0] if file else key
+    except IndexError:
+        raise UsageError(f"the api_key_file {file} is empty", "put the key in it") from None
+    except OSError as error:
         raise UsageError(f"cannot read api_key_file: {error}", "correct the path") from None
 
 

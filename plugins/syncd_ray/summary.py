@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from syncd.base.redaction import redact
+from syncd import redact
 from syncd_ray.log import log
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ def report(status: "Status", store: str | None, root: Path) -> None:
         rows[run.tracker] += run.delivered
         runs[run.tracker] += 1
     safe += [f"{rows[tracker]} rows of {runs[tracker]} runs are in {tracker}" for tracker in runs]
+    for warning in status.warnings[:_MOST_LINES]:
+        log.warning("syncd: %s", warning)
     if status.is_safe:
         log.info("syncd: all is safe%s", _listed(safe))
     else:

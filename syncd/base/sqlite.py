@@ -1,4 +1,4 @@
-"""SQLite files in the state directory. They are caches, so a damaged one is started afresh."""
+"""SQLite files in the state directory. A damaged one is started afresh."""
 
 import logging
 import sqlite3
@@ -12,7 +12,7 @@ _DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
 
 
 def open_database(path: Path, schema: str, version: int) -> sqlite3.Connection:
-    """Open or create a cache with this schema. Threads that share it must hold their own lock."""
+    """Open or create one with this schema. Threads that share it must hold their own lock."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -57,7 +57,11 @@ def _connect(path: Path, schema: str, version: int) -> sqlite3.Connection:
         if found == 0:
             database.executescript(f"BEGIN; {schema}; PRAGMA user_version = {version}; COMMIT")
         elif found != version:
-            raise _UnusableError(f"it has schema {found}, not {version}")
+            # It may hold rows that no log has any more.
+            raise SyncdError(
+                f"the state file {path} has format {found}, and this syncd knows {version}",
+                "upgrade syncd, or give --state another directory",
+            )
     except BaseException:
         database.close()
         raise

@@ -9,6 +9,7 @@ from fnmatch import translate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from syncd.base.text import decode
 from syncd.capture.checkpoints.names import OF_A_SIGN
 from syncd.errors import UsageError
 
@@ -113,7 +114,7 @@ class Exclusions:
     def _load(self) -> bool:
         path = self._root / IGNORE_FILE
         try:
-            lines = path.read_text("utf-8-sig", "surrogateescape").splitlines()
+            lines = decode(path.read_bytes()).splitlines()
         except (FileNotFoundError, NotADirectoryError):
             lines = []
         except OSError as error:

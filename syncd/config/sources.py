@@ -1,5 +1,6 @@
 """Gathers settings from syncd.toml, then SYNCD_* variables, then flags. The last one wins."""
 
+import io
 import logging
 import os
 import re
@@ -8,6 +9,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from syncd.base.redaction import redact
+from syncd.base.text import decode
 from syncd.base.words import closest
 from syncd.config.settings import OPTIONS, parse_setting
 from syncd.errors import UsageError
@@ -20,6 +23,7 @@ _PREFIX = "SYNCD_"
 _PATHS = ("to", "state")
 _RIVALS = {"trial": "trials", "trials": "trial"}
 _LIKE_A_URL = re.compile(r"\w+(:|//)")  # a mistyped one too, which the store will point out
+_LONGEST_QUOTED = 200
 _LINE_OF_ERROR = re.compile(r"at line (\d+)")
 
 
@@ -99,29 +103,17 @@ def _beside(config: Path, place: str) -> str:
 
 def _read(path: Path) -> dict[str, object]:
     try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        text = re.sub(r"\r+\n?", "\n", data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        lines = [*io.StringIO(decode(path.read_bytes(), must_be_unicode=True), newline=None)]
+        return tomllib.loads("".join(lines))
     except OSError as error:
         remedy = "give --config the path of a TOML file"
         raise UsageError(f"cannot read {path}: {error.strerror}", remedy) from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 text", "save it as UTF-8") from None
-    try:
-        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         found = _LINE_OF_ERROR.search(str(error))
-        line = text.split("\n")[int(found[1]) - 1 if found else -1]
-        raise UsageError(f"{path} is not valid TOML: {error}", _remedy(line)) from None
-
-
-def _remedy(line: str) -> str:
-    if any(quote in line for quote in "\u2018\u2019\u201c\u201d"):
-        return 'use straight quotes, as in: interval = "30s"'
-    if not line.isascii() and (unseen := [c for c in line if not c.isprintable() and c != "\t"]):
-        return f"remove the invisible character U+{ord(unseen[0]):04X} from that line"
-    if line.startswith("```"):
-        return "remove the lines of backticks around the settings"
-    if "\\" in line:
-        return "put a text with backslashes in single quotes"
-    return 'write each setting once, as in: interval = "30s"'
+        line = lines[int(found[1]) - 1 if found else -1].strip("\n")
+        raise UsageError(
+            f"{path} is not valid TOML: {error}, in {redact(line)[:_LONGEST_QUOTED]!r}",
+            'write each setting once, with straight quotes, as in: interval = "30s"',
+        ) from None

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from syncd.base import Timings, spawn
 from syncd.errors import SyncdError
 from syncd.store import TEMPORARY_PREFIX, Change, File, Writer
 from syncd_ray.cluster.kv import Part
@@ -14,7 +15,6 @@ from syncd_ray.cluster.place import Place
 from syncd_ray.cluster.uploading import NODE_RANK, NODE_WRITER, staged, upload, walk
 
 _BATCH_BYTES = 8 << 20
-_SECONDS_AFTER_A_FAILURE = 2.0
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _OvertakenError(Exception):
 
 
 class SyncdAgent:
-    """It has no state that matters: the next one is given the same orders."""
+    """Uploads one node's parts. If it dies, the next agent is given the same orders."""
 
     def __init__(self, place: Place) -> None:
         self._place = place
@@ -58,7 +58,7 @@ class SyncdAgent:
 
         self._problem: str | None = None
         self._news = threading.Condition()
-        threading.Thread(target=self._work, name="syncd-agent", daemon=True).start()
+        spawn("agent", self._work)
 
     def update(self, orders: Orders) -> AgentReport:
         for part_id in orders.remove:
@@ -103,7 +103,7 @@ class SyncdAgent:
             except Exception as error:  # noqa: BLE001 - whatever it is, the driver must hear of it
                 if unsent[0] in self._unsent():  # else it was removed under us
                     self._problem = str(error) if isinstance(error, SyncdError) else repr(error)
-                    time.sleep(_SECONDS_AFTER_A_FAILURE)
+                    time.sleep(Timings().store_retry)
 
     def _batch(self, unsent: Sequence[Part]) -> list[Part]:
         """Small parts share a commit, and none waits for a large one."""

@@ -1,7 +1,4 @@
-"""Points Ray at the newest checkpoint that is left, when the one that it counts on is lost.
-
-Ray has no public way to take a checkpoint back, so this edits its checkpoint manager.
-"""
+"""Points Ray at the newest checkpoint that is left, when the one that it counts on is lost."""
 
 from typing import Any, NamedTuple
 
@@ -10,6 +7,7 @@ from syncd_ray.cluster.filesystem import place_of, split
 from syncd_ray.cluster.registry import Save
 from syncd_ray.cluster.session import Session
 from syncd_ray.log import log
+from syncd_ray.private import CheckpointList
 
 
 class _Link(NamedTuple):
@@ -24,22 +22,22 @@ class Fallback:
 
     def __init__(self, session: Session, manager: Any, name: str, directory: str) -> None:
         self._session = session
-        self._manager = manager
+        self._listed = CheckpointList(manager)
         self._name = name
         self._directory = directory
         self._chain: list[_Link] = []
         """What the trial has saved or cloned since its last checkpoint that is stored."""
 
-        for result in manager._checkpoint_results:
+        for result in self._listed.results:
             self._note(result)
 
     def note_latest(self) -> None:
-        self._note(self._manager.latest_checkpoint_result)
+        self._note(self._listed.latest)
 
     def before_start(self) -> bool:
         """Make sure that the latest checkpoint can be read. Tells whether Ray's list changed."""
         session, has_changed = self._session, False
-        if (path := self._path(self._manager.latest_checkpoint_result)) is not None:
+        if (path := self._path(self._listed.latest)) is not None:
             with session.lock:
                 if not session.registry.current(path):
                     session.seal(path)  # PBT hands out a donor's save before any hook tells of it
@@ -51,32 +49,30 @@ class Fallback:
             if not self.repair():
                 break
             has_changed = True
-        path = self._path(self._manager.latest_checkpoint_result)
+        path = self._path(self._listed.latest)
         with session.lock:
             session.registry.borrow(self._directory, None if self._is_own(path) else path)
         return has_changed
 
     def repair(self) -> bool:
         """Take the lost checkpoints out of Ray's list. Tells whether it had any."""
-        manager = self._manager
         self.note_latest()
         with self._session.lock:
-            latest, listed = manager.latest_checkpoint_result, manager._checkpoint_results
+            latest, listed = self._listed.latest, self._listed.results
             left = [result for result in listed if not self._is_gone(result)]
             is_latest_gone = latest is not None and self._is_gone(latest)
-            manager._checkpoint_results = left
+            self._listed.results = left
             if is_latest_gone:
                 self._fall_back(latest)
         return is_latest_gone or len(left) != len(listed)
 
     def _fall_back(self, lost: Any) -> None:
-        manager = self._manager
         self._chain = [link for link in self._chain if not self._is_gone(link.result)]
         result, save = self._chain[-1] if self._chain else (None, None)
-        manager._latest_checkpoint_result = result
+        self._listed.latest = result
         if save and save.deleted_at and self._is_own(save.path):  # rotated away, but kept for this
             self._session.registry.undelete(save)
-            manager._checkpoint_results.append(result)
+            self._listed.results += [result]
         log.warning(
             "syncd: %s has lost %s, and goes on from %s",
             self._name,

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 import syncd
-from syncd.config.units import parse_size
+from syncd.config import parse_size
 from syncd.errors import UsageError
 from syncd_ray.cluster.place import Place
 from syncd_ray.cluster.reading import DIRECTORY, Item, View

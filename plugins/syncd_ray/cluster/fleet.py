@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from syncd.base import Backoff
+from syncd_ray import private
 from syncd_ray.cluster.agent import AgentReport, Orders, SyncdAgent
 from syncd_ray.cluster.place import Place
 from syncd_ray.log import log
@@ -18,11 +19,11 @@ IDLE_SECONDS = 15.0
 """Ray counts a node with any actor as busy, so an agent leaves one that has had no work so long."""
 
 _SURVEY_SECONDS = 1.0
-_LONGEST_PAUSE_SECONDS = 30.0
+_RESTARTS = Backoff(0.5, 30)
 
 
 @dataclass
-class _Post:
+class _Node:
     address: str
     needed_at: float = field(default_factory=time.monotonic)
     agent: Any = None
@@ -45,7 +46,7 @@ class Fleet:
         """What keeps each node from uploading."""
 
         self._place = place
-        self._posts: dict[str, _Post] = {}
+        self._posts: dict[str, _Node] = {}
         self._surveyed = -math.inf
         self._actor_class = ray.remote(num_cpus=0)(SyncdAgent)
 
@@ -60,7 +61,7 @@ class Fleet:
         """Look for nodes that have joined, died, or been given work."""
         if (now := time.monotonic()) - self._surveyed < _SURVEY_SECONDS:
             return
-        self._surveyed, available = now, available_resources_per_node()
+        self._surveyed, available = now, private.available_resources()
         for node in ray.nodes():
             name = node["NodeID"]
             if not node["Alive"]:
@@ -69,7 +70,7 @@ class Fleet:
                 if name in self._posts:
                     self._dismiss(self._posts[name])
                 continue
-            post = self._posts.setdefault(name, _Post(node["NodeManagerAddress"]))
+            post = self._posts.setdefault(name, _Node(node["NodeManagerAddress"]))
             if name in available and any(
                 available[name].get(kind, 0) < node["Resources"].get(kind, 0)
                 for kind in ("CPU", "GPU", "TPU")
@@ -105,7 +106,7 @@ class Fleet:
         strategy = NodeAffinitySchedulingStrategy(node, soft=False)
         return self._actor_class.options(scheduling_strategy=strategy).remote(self._place)
 
-    def _collect(self, node: str, post: _Post) -> AgentReport | None:
+    def _collect(self, node: str, post: _Node) -> AgentReport | None:
         if post.call is None or not ray.wait([post.call], timeout=0)[0]:
             return None
         call, post.call = post.call, None
@@ -113,8 +114,8 @@ class Fleet:
             report: AgentReport = ray.get(call)
         except ray.exceptions.RayError as error:
             self._dismiss(post)
-            post.start_at = time.monotonic() + min(2**post.deaths - 1, _LONGEST_PAUSE_SECONDS)
             post.deaths += 1
+            post.start_at = time.monotonic() + _RESTARTS.pause(post.deaths)
             self._surveyed = -math.inf
             self.survey()
             if node not in self.dead:
@@ -132,7 +133,7 @@ class Fleet:
             self.problems[node] = line
             log.warning("syncd: %s", line)
 
-    def _dismiss(self, post: _Post) -> None:
+    def _dismiss(self, post: _Node) -> None:
         if post.agent:
             ray.kill(post.agent)
         post.agent = post.call = None

@@ -1,15 +1,15 @@
 """A job of Ray Train whose storage is `local_first`."""
 
-import math
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from syncd.base import Deadline
 from syncd_ray import summary
 from syncd_ray.cluster.fallback import Fallback
 from syncd_ray.cluster.place import Place
 from syncd_ray.cluster.session import Session
 from syncd_ray.options import Options
+from syncd_ray.private import CheckpointList
 from syncd_ray.train.job import TrainJob
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class ClusterJob(TrainJob):
         super().start()
         with self.guard("find the checkpoint that the workers start from"):
             if self._fallback and self._fallback.before_start():
-                self._save_rays_list()
+                CheckpointList(self._checkpoints).save()
 
     def find_checkpoints(self, worker_group: Any) -> None:
         super().find_checkpoints(worker_group)
@@ -59,7 +59,7 @@ class ClusterJob(TrainJob):
             self._fallback.note_latest()
 
     def _finish(self, grace: float | None) -> "Status":
-        session, deadline = self._session, math.inf if grace is None else time.monotonic() + grace
+        session, deadline = self._session, Deadline(grace)
         session.drain(deadline)
         if late := session.losses[self._losses_seen :]:
             self._repair()
@@ -73,14 +73,4 @@ class ClusterJob(TrainJob):
     def _repair(self) -> None:
         with self.guard("take a lost checkpoint back from Ray"):
             if self._fallback and self._fallback.repair():
-                self._save_rays_list()
-
-    def _save_rays_list(self) -> None:
-        """Train refuses to resume from a list that names a checkpoint which does not exist."""
-        manager = self._checkpoints
-        listed = [result.checkpoint for result in manager._checkpoint_results]
-        for checkpoint in listed:  # it has forgotten the place of one that it had rotated away
-            manager._checkpoint_to_report_index.setdefault(checkpoint, 0)
-        for checkpoint in manager._pending_training_results.keys() - listed:
-            del manager._pending_training_results[checkpoint]
-        manager._write_state_to_storage()
+                CheckpointList(self._checkpoints).save()

@@ -9,9 +9,9 @@ from typing import Literal, Self, TypeVar
 
 import msgspec
 import ray
-from ray.experimental import internal_kv
 
 from syncd_ray.cluster.place import Place, this_node
+from syncd_ray.private import KeyValues
 
 POLL_SECONDS = 0.05
 
@@ -62,10 +62,10 @@ class Whereabouts(msgspec.Struct, frozen=True):
 
 
 class ClusterKv:
-    """It is the job's own, so what a killed driver has left there misleads no later one."""
+    """The keys of one job and store. A later job does not see what a killed driver has left."""
 
     def __init__(self, place: Place) -> None:
-        self._namespace = f"syncd-{ray.get_runtime_context().get_job_id()}-{place.key}"
+        self._kv = KeyValues(f"syncd-{ray.get_runtime_context().get_job_id()}-{place.key}")
 
     @classmethod
     def of_session(cls, place: Place) -> tuple[Self, Host] | None:
@@ -82,14 +82,14 @@ class ClusterKv:
         self._put("host", host)
 
     def clear(self) -> None:
-        self._delete("host")
-        internal_kv._internal_kv_del("", del_by_prefix=True, namespace=self._namespace)
+        self._kv.delete("host")
+        self._kv.delete("", is_prefix=True)
 
     def announce(self, part: Part) -> None:
         self._put(f"part/{part.id}", part)
 
     def withdraw(self, part: Part) -> None:
-        self._delete(f"part/{part.id}")
+        self._kv.delete(f"part/{part.id}")
 
     def unsealed(self) -> list[Part]:
         parts = (part for _, part in self._below("part/", Part))
@@ -100,13 +100,15 @@ class ClusterKv:
 
     def located(self, top: str) -> list[str]:
         """The paths below a directory that have whereabouts."""
-        return [key.removeprefix("save/") for key in self._keys(f"save/{top}/" if top else "save/")]
+        return [
+            key.removeprefix("save/") for key in self._kv.keys(f"save/{top}/" if top else "save/")
+        ]
 
     def publish(self, path: str, whereabouts: Whereabouts | None) -> None:
         if whereabouts:
             self._put(f"save/{path}", whereabouts)
         else:
-            self._delete(f"save/{path}")
+            self._kv.delete(f"save/{path}")
 
     def ask(self, verb: Verb, path: str) -> None:
         """Returns once the session has done it, or has ended."""
@@ -118,7 +120,7 @@ class ClusterKv:
         """Each counts as done when the next is taken."""
         for key, (verb, path) in self._below("request/", list):
             yield verb, path
-            self._delete(key)
+            self._kv.delete(key)
 
     def is_crowded(self, node: str) -> bool:
         """Whether its disk is nearly full, and uploads will make room."""
@@ -128,24 +130,16 @@ class ClusterKv:
         self._put(f"crowded/{node}", is_crowded)
 
     def _below(self, prefix: str, kind: type[_Value]) -> Iterator[tuple[str, _Value]]:
-        for key in self._keys(prefix):
+        for key in self._kv.keys(prefix):
             if (value := self._get(key, kind)) is not None:
                 yield key, value
 
-    def _keys(self, prefix: str) -> list[str]:
-        return [
-            key.decode() for key in internal_kv._internal_kv_list(prefix, namespace=self._namespace)
-        ]
-
     def _get(self, key: str, kind: type[_Value]) -> _Value | None:
-        value = internal_kv._internal_kv_get(key, namespace=self._namespace)
+        value = self._kv.get(key)
         return msgspec.json.decode(value, type=kind) if value else None
 
     def _put(self, key: str, value: object) -> None:
-        internal_kv._internal_kv_put(key, msgspec.json.encode(value), namespace=self._namespace)
-
-    def _delete(self, key: str) -> None:
-        internal_kv._internal_kv_del(key, namespace=self._namespace)
+        self._kv.put(key, msgspec.json.encode(value))
 
 
 def _this_process() -> str:

@@ -39,7 +39,7 @@ DIRECTORY = Item()
 
 
 class View:
-    """The experiment for the length of one call. Paths start at the experiment's directory."""
+    """Reads an experiment for one call of the filesystem. Paths start at its directory."""
 
     def __init__(self, place: Place, name: str) -> None:
         self._place = place
@@ -85,7 +85,7 @@ class View:
         return None
 
     def wait_until_stored(self, top: str) -> None:
-        """Or gone."""
+        """Wait until the checkpoint at `top` is stored, deleted or lost."""
         for _ in self._while_pending(top):
             pass
 

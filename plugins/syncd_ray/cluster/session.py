@@ -1,7 +1,6 @@
 """One experiment's use of the cluster, from the callback's first hook to its last."""
 
 import contextlib
-import math
 import os
 import threading
 import time
@@ -10,6 +9,7 @@ from collections.abc import Callable
 
 import ray
 
+from syncd.base import Deadline, Timings, spawn
 from syncd.errors import SyncdError
 from syncd.store import Change, Snapshot, is_under
 from syncd_ray.cluster import driver_files
@@ -24,14 +24,13 @@ from syncd_ray.cluster.uploading import PUBLISHER_RANK, PUBLISHER_WRITER
 from syncd_ray.log import Once, log
 
 _TICK_SECONDS = 0.1
-_SECONDS_AFTER_A_FAILURE = 2.0
-_SECONDS_WITHOUT_PROGRESS = 120.0
+_TIMINGS = Timings()
 _SECONDS_TO_HEAR_OF_A_NODE = 120.0
 _SECONDS_TO_TIDY_UP = 20.0
 
 
 class Session:
-    """Two threads do its work, so that neither a slow store nor a slow node holds up the other.
+    """Directs the agents and publishes their parts, on a thread each so that neither waits.
 
     The constructor joins the store, and raises `SyncdError` if it cannot.
     """
@@ -68,19 +67,15 @@ class Session:
         self._crowded: set[str] = set()
         self._once = Once()
         self._is_over = threading.Event()
-        steps = {"syncd-fleet": self._direct, "syncd-publisher": self._publisher.step}
-        self._threads = [
-            threading.Thread(target=self._repeat, args=(step,), name=title, daemon=True)
-            for title, step in steps.items()
-        ]
+        self._director: threading.Thread | None = None
 
     def start(self) -> None:
         driver = self._driver
         driver.root, driver.writer = self.root, self._writer
         driver.session = Hosted(self._kv, self._host, self._delete)
         self._kv.open(self._host)
-        for thread in self._threads:
-            thread.start()
+        self._director = spawn("fleet", self._repeat, self._direct)
+        spawn("publisher", self._repeat, self._publisher.step)
 
     def seal(self, path: str) -> None:
         """Ray says that every worker has written its part of this checkpoint."""
@@ -114,28 +109,29 @@ class Session:
         with self.lock:
             self.lock.wait_for(is_clear, _SECONDS_TO_HEAR_OF_A_NODE)
 
-    def drain(self, deadline: float = math.inf) -> None:
-        """Wait until all is stored, or cannot be. Gives up after two minutes without progress."""
+    def drain(self, deadline: Deadline) -> None:
+        """Wait until all is stored, or cannot be, or the uploads make no progress."""
         self.abandon("")
         self._publisher.is_draining = True
-        progress, stalls_at = None, math.inf
         with self.lock:
             self._seal_files()
-            while not self._publisher.is_done and time.monotonic() < min(deadline, stalls_at):
-                if progress != (now := (self._publisher.commits, dict(self._progress))):
-                    progress, stalls_at = now, time.monotonic() + _SECONDS_WITHOUT_PROGRESS
+            give_up = deadline.or_stalled(
+                lambda: (self._publisher.commits, dict(self._progress)), _TIMINGS.without_progress
+            )
+            while not self._publisher.is_done and not give_up():
                 self.lock.wait(_TICK_SECONDS)
 
-    def close(self, deadline: float = math.inf) -> list[str]:
+    def close(self, deadline: Deadline) -> list[str]:
         """Call `drain` first. Returns a line for each thing that is not safe."""
         with self.lock:
             problems = self._problems()
             self._publisher.is_ending = True
             self.registry.evict_all()
-            patience = min(_SECONDS_TO_TIDY_UP, deadline - time.monotonic())
+            patience = min(_SECONDS_TO_TIDY_UP, deadline.left)
             self.lock.wait_for(self._is_tidy, 0 if problems else patience)
         self._is_over.set()
-        self._threads[0].join()  # the other may be in a request that hangs
+        if self._director:  # the publisher may be in a request that hangs
+            self._director.join()
         self._driver.session = None
         with contextlib.suppress(Exception):  # the script may have shut Ray down
             self._fleet.close()
@@ -205,7 +201,7 @@ class Session:
                 self._failures[name] = str(error) if isinstance(error, SyncdError) else repr(error)
                 if not self._is_over.is_set():
                     self._once.warn(f"checkpoints wait on their nodes: {self._failures[name]}")
-                pause = _SECONDS_AFTER_A_FAILURE
+                pause = _TIMINGS.store_retry
 
     def _direct(self) -> None:
         registry, fleet = self.registry, self._fleet

@@ -1,14 +1,13 @@
 """A sweep whose storage is `local_first`."""
 
 import dataclasses
-import math
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ray.tune.experiment import Trial
 
+from syncd.base import Deadline
 from syncd_ray.cluster.fallback import Fallback
 from syncd_ray.cluster.place import Place
 from syncd_ray.cluster.session import Session
@@ -41,7 +40,7 @@ class ClusterSweep(Sweep):
         try:
             super().open()
         except BaseException:
-            self._session.close(deadline=0)
+            self._session.close(Deadline(0))
             raise
         self._repair_all()
 
@@ -84,7 +83,7 @@ class ClusterSweep(Sweep):
         return self._session.root.resolve()
 
     def _finish(self, grace: float | None) -> list[str]:
-        deadline = math.inf if grace is None else time.monotonic() + grace
+        deadline = Deadline(grace)
         self._session.drain(deadline)
         late = self._session.losses[self._losses_seen :]
         self._repair_all()  # so that the results of `fit` name what exists

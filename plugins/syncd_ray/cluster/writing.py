@@ -35,7 +35,7 @@ def expect_a_save() -> None:
 
 
 class FileWriter:
-    """The experiment for the length of one call that changes it."""
+    """Changes an experiment for one call of the filesystem. Paths start at its directory."""
 
     def __init__(self, place: Place, name: str) -> None:
         self._place = place

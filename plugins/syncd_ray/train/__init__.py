@@ -4,13 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ray.train.v2._internal.execution.callback import (
-    ControllerCallback,
-    ReportCallback,
-    WorkerGroupCallback,
-)
-
 from syncd.metrics import State
+from syncd_ray import private
 from syncd_ray.cluster.filesystem import place_of
 from syncd_ray.cluster.job import ClusterJob
 from syncd_ray.options import Options
@@ -24,7 +19,7 @@ _ENDS: dict[str, State] = {
 
 
 # Not a `UserCallback`, which is told of neither a job's start nor its end.
-class SyncdTrainCallback(ControllerCallback, WorkerGroupCallback, ReportCallback):  # type: ignore[misc]
+class SyncdTrainCallback(*private.train_hooks()):  # type: ignore[misc]
     """Sends rank 0's metrics to one run in each of `track`, and snapshots the job to `to`.
 
     They default to `SYNCD_TO` and `SYNCD_TRACK`; with `local_first`, the store is that one's.

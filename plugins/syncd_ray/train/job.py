@@ -15,7 +15,7 @@ import syncd
 from syncd.capture import COMPLETE_MARKER
 from syncd.errors import UsageError
 from syncd.metrics import State
-from syncd_ray import media, summary
+from syncd_ray import media, private, summary
 from syncd_ray.files import RESULTS, Facts, Results, write_facts
 from syncd_ray.log import Once, log
 from syncd_ray.options import Options
@@ -61,10 +61,8 @@ class TrainJob:
         self._since_start = 0
 
     def find_checkpoints(self, worker_group: Any) -> None:
-        """No hook is handed the checkpoint manager, but it is one of the group's callbacks."""
         with self.guard("find the checkpoint that the workers start from"):
-            managers = (c for c in worker_group._callbacks if hasattr(c, "register_checkpoint"))
-            self._checkpoints = next(managers)
+            self._checkpoints = private.checkpoint_manager_of(worker_group)
             latest = self._checkpoints.latest_checkpoint_result
             self._iteration = self._reached.get(self._name(latest.checkpoint), 0) if latest else 0
 

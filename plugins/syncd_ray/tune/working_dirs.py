@@ -1,7 +1,7 @@
 """Moves the trials' working directories into the root, where the daemon sees them.
 
 Ray makes them in its temporary directory, as `working_dirs/TRIAL`. That folder becomes a link to a
-hall on the root's disk, so that each can be renamed into its trial before any training code runs.
+staging directory in the root, from where each is renamed into its trial before any training runs.
 A process keeps its working directory through a rename, and a link keeps Ray's path to it good.
 """
 
@@ -18,14 +18,14 @@ class WorkingDirs:
     def __init__(self, root: Path, rays_folder: Path) -> None:
         self._root = root
         self._folder = rays_folder
-        self._hall = root / f"{TEMPORARY_PREFIX}working-dirs"
+        self._staging = root / f"{TEMPORARY_PREFIX}working-dirs"
 
     def open(self) -> None:
         self.close()  # a killed driver leaves its links, and their targets may be gone
-        self._hall.mkdir(exist_ok=True)
+        self._staging.mkdir(exist_ok=True)
         self._folder.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):  # then a rename works only on the same disk
-            self._folder.symlink_to(self._hall)
+            self._folder.symlink_to(self._staging)
         for driver in self._root.glob(f"*/{NAME}"):  # so that `setup` finds what was restored
             with contextlib.suppress(FileExistsError):
                 (self._folder / driver.parent.name).symlink_to(driver)
@@ -44,7 +44,7 @@ class WorkingDirs:
         return True
 
     def close(self) -> None:
-        for folder in (self._hall, self._folder):
+        for folder in (self._staging, self._folder):
             if folder.is_symlink():
                 folder.unlink()
             elif folder.exists():

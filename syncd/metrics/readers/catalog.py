@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from syncd.base import registry
 from syncd.base.redaction import MASK, is_secret_name, redact
+from syncd.base.text import decode
 from syncd.capture.trial import Trial
 from syncd.errors import SyncdError, UsageError
 from syncd.metrics.readers import names, sampling
 from syncd.metrics.readers.clashes import subjects_that_clash
 from syncd.metrics.readers.csv import CsvReader
 from syncd.metrics.readers.jsonl import JsonLinesReader
-from syncd.metrics.readers.lines import decode, detect_encoding
 from syncd.metrics.readers.plugin_errors import naming_the_plugin
 from syncd.metrics.readers.protocol import Batch, Reader, ReadRequest, Record, Selective, Value
 
@@ -220,9 +220,7 @@ class _TextReader:
 
     def read(self, file: BinaryIO, request: ReadRequest) -> Batch:
         file.seek(0)
-        head = file.read(4096)
-        encoding, start = detect_encoding(head)
-        first = decode(head[start:], encoding).lstrip()[:1]
+        first = decode(file.read(4096)).lstrip("\0 \t\r\n")[:1]
         return (JsonLinesReader() if first == "{" else CsvReader()).read(file, request)
 
 

@@ -7,8 +7,8 @@ from itertools import takewhile
 from typing import Any, BinaryIO
 
 from syncd.base.redaction import MASK, is_secret_name, redact
+from syncd.base.text import decode
 from syncd.metrics.readers import limits
-from syncd.metrics.readers.lines import decode, detect_encoding
 from syncd.metrics.readers.protocol import Value
 from syncd.metrics.readers.values import leaves, number, parse_object, text
 
@@ -35,8 +35,7 @@ def _read_text(file: BinaryIO) -> str:
     data = file.read(limits.CONFIG_BYTES + 1)
     if len(data) > limits.CONFIG_BYTES:
         raise ValueError(f"it is larger than {limits.CONFIG_BYTES // 2**20} MiB")
-    encoding, start = detect_encoding(data)
-    return decode(data[start:], encoding).rstrip("\0\x1a")
+    return decode(data).rstrip("\0\x1a")
 
 
 def _setting(key: str, value: object) -> Value | None:

@@ -7,10 +7,10 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
+from syncd.base.text import byte_order_mark, decode
 from syncd.capture.trial import Trial
 from syncd.errors import SyncdError
 from syncd.metrics.readers import limits, names
-from syncd.metrics.readers.lines import decode, detect_encoding
 from syncd.metrics.readers.protocol import Batch, ReadRequest, Record, Skipped
 from syncd.metrics.readers.stat_cache import cached_by_stat
 from syncd.metrics.readers.values import BrokenRecordError, flatten, make_record, parse_object
@@ -62,7 +62,7 @@ class HuggingFaceReader:
             place.ended = entry == b"]"
             try:
                 if entry.startswith((b"{", b"[")):
-                    values = flatten(parse_object(decode(entry, "utf-8")))
+                    values = flatten(parse_object(decode(entry)))
                     records += [make_record(values, step_key)] if values else []
             except BrokenRecordError as error:
                 skipped.append(Skipped(place.line, str(error)))
@@ -91,7 +91,7 @@ def _next_entries(file: BinaryIO, request: ReadRequest) -> list[tuple[bytes, byt
         window = file.read(size)
         if request.offset:
             found = list(_entries(window, request.path))
-        elif detect_encoding(window)[0] != "utf-8":
+        elif byte_order_mark(window)[0] != "utf-8":
             raise SyncdError(f"cannot read {request.path}: it is UTF-16", "save it as UTF-8")
         else:
             opening = _HISTORY.search(window)
@@ -145,7 +145,7 @@ def _summarize(file: BinaryIO) -> History | None:
     tail = file.read(limits.RECORD_BYTES)
     if not msgspec.msgpack.decode(batch.memo, type=_Place).ended:
         return None
-    parse_object('{"log_history": []' + decode(tail, "utf-8"))  # Raises if the file is torn.
+    parse_object('{"log_history": []' + decode(tail))  # Raises if the file is torn.
     file.seek(0)
     counters = {key: int(n) for key, n in _COUNTER.findall(file.read(_EDGE_BYTES) + tail)}
     at_last_step = counters.get(b"global_step", 0) >= counters.get(b"max_steps", 0) > 0

@@ -1,6 +1,5 @@
 """Resumable reading of text a line at a time, whatever its encoding and line ends."""
 
-import codecs
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -8,36 +7,16 @@ from typing import BinaryIO, Generic, TypeVar
 
 import msgspec
 
+from syncd.base.text import byte_order_mark, decode
 from syncd.metrics.readers import limits
 from syncd.metrics.readers.protocol import Batch, ReadRequest, Record, Skipped
 from syncd.metrics.readers.values import BrokenRecordError
 
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 _LINE_ENDS = {
     "utf-8": re.compile(rb"[\r\n]"),
     "utf-16-le": re.compile(rb"[\r\n]\0"),
     "utf-16-be": re.compile(rb"\0[\r\n]"),
 }
-
-
-def detect_encoding(head: bytes) -> tuple[str, int]:
-    """The encoding of a file that starts like this, and the length of its byte order mark."""
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding, len(mark)
-    return "utf-8", 0
-
-
-def decode(data: bytes, encoding: str) -> str:
-    """Text that is not UTF-8 and has no mark is taken as Windows-1252, as spreadsheets save it."""
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        return data.decode("cp1252" if encoding == "utf-8" else encoding, "replace")
 
 
 class Place(msgspec.Struct):
@@ -73,7 +52,7 @@ class LineReader(ABC, Generic[P]):
             place = self.place_type()
         if offset == 0:
             file.seek(0)
-            place.encoding, offset = detect_encoding(file.read(3))
+            place.encoding, offset = byte_order_mark(file.read(3))
         found: list[Record | Skipped] = []
         for data, end in _split(file, offset, place.encoding):
             if end or place.overlong or len(data) > limits.RECORD_BYTES:

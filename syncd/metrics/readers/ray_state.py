@@ -8,10 +8,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from syncd.base.text import decode
 from syncd.capture.trial import Stamp
 from syncd.metrics.readers import limits
 from syncd.metrics.readers.config import Config, flat_config
-from syncd.metrics.readers.lines import decode
 from syncd.metrics.readers.stat_cache import cached_by_stat
 from syncd.metrics.readers.values import BrokenRecordError, parse_object, text
 from syncd.status import State
@@ -37,7 +37,7 @@ def read_last_result(file: BinaryIO) -> LastResult | None:
         file.seek(max(0, size - span))
         # The last line may be unfinished, and a few before it broken.
         for line in reversed(file.read(span).rsplit(b"\n", 20)[-20:]):
-            row = _object_or_empty(decode(line, "utf-8").lstrip("\ufeff"))
+            row = _object_or_empty(decode(line))
             if isinstance(row.get("trial_id"), str):
                 return LastResult(text(row["trial_id"]), row.get("done") is True, _config(row))
         if span >= size:
@@ -69,7 +69,7 @@ def _read_states(file: BinaryIO) -> dict[str, State]:
         raise ValueError(f"it is larger than {limits.RAY_STATE_BYTES // 2**20} MiB")
     try:
         # Not msgspec's decoder: Ray writes bare `Infinity` in its statistics.
-        pairs = parse_object(decode(file.read(limits.RAY_STATE_BYTES), "utf-8"))["trial_data"]
+        pairs = parse_object(decode(file.read(limits.RAY_STATE_BYTES)))["trial_data"]
         trials = [parse_object(pair[0]) for pair in pairs]
         return {t["trial_id"]: _STATES[t["status"]] for t in trials if t["status"] in _STATES}
     except (LookupError, TypeError) as error:
