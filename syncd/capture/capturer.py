@@ -199,9 +199,15 @@ class Capturer:
                 known[file.path] = formats.inspect(descriptor, file.path, file.size)
         if flaw := known[file.path].flaw:
             raise NotReadyError(subject + flaw)
+        # No JSON is empty, so the death came between `open` and the first write.
+        if not file.size and file.path.endswith(".json") and self._was_cut_off(file.stamp):
+            raise NotReadyError(f"{subject}was left empty when the trainer died")
         if has_writer is None:
             self.settling.require(capture.path, capture.stamps.values())
         return known[file.path]
+
+    def _was_cut_off(self, stamp: Stamp) -> bool:
+        return self.endings.cuts_off(stamp.ctime_ns) and not self.endings.has_ended_well
 
     def _is_in_use(self, database: Item) -> bool:
         # To open and close it would drop the locks of a writer in this process.

@@ -163,5 +163,6 @@ def _has_logs(path: str, listings: Mapping[str, Listing], depth: int) -> bool:
 def _has_a_sign(name: str, inside: Listing, beside: Listing) -> bool:
     """A trainer that marks a directory as unfinished is saving into it."""
     named = (names.OF_A_SIGN.sub("", other) for other in beside.left_out)
-    is_marked = name in named or any(map(names.OF_A_SIGN.search, inside.left_out))
+    # Inside it, a sign with a name of its own is about that entry.
+    is_marked = name in named or any(map(names.OF_A_SIGN.fullmatch, inside.left_out))
     return is_marked and not inside.logs

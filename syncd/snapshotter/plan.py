@@ -127,10 +127,10 @@ class Planner:
     def committed(self, task: Task, stored: Stored) -> None:
         """Take a task out of the queue, and plan what has become of its item meanwhile."""
         assert task.outcome
-        if not task.outcome.seen.fingerprint:
-            self._unfinished.setdefault(task.trial, set()).add(task.path)
         self._note_trimmed(task.path, task.outcome.seen)
         if task.next_round is None:
+            if not task.outcome.seen.fingerprint:
+                self._unfinished.setdefault(task.trial, set()).add(task.path)
             self._queue.remove(task.path)
         else:  # not removed first, since an item that has no task passes for stored
             self._queue.renew(task)

@@ -219,6 +219,8 @@ class Judge:
         if not (models or marker or is_named):
             empty = (n for n, v in save.files.items() if not v.size and self._kinds.of_file(n))
             yield from (save.about(name, "is empty") for name in empty)
+            if all(name.endswith(".md") for name in save.files):
+                yield "has only a model card so far"
             after = history.after and files_of(history.after)
             is_confirmed = after and not self._oddities(save, [after], is_cut_off=is_cut_off)
             if is_cut_off and not (is_confirmed or _stands_alone(save)):
