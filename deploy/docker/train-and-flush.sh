@@ -21,5 +21,9 @@ if [ "$interrupted" ]; then
 fi
 
 # Once this container has ended the sidecar has only its grace, which a large model outlasts.
-syncd flush "$root" || [ "$code" -ne 0 ] || code=1
+if [ "$code" -eq 0 ]; then
+    syncd flush "$root" --final || code=1  # its last save is whole, whatever its looks
+else
+    syncd flush "$root"
+fi
 exit "$code"
