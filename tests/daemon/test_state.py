@@ -1,10 +1,14 @@
+import contextlib
 import fcntl
 import os
+import resource
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from syncd import Daemon, SyncdError
+from syncd.base.sqlite import open_database
 from syncd.daemon.state import StateLock, locked_since, state_directory
 from syncd.errors import UsageError
 
@@ -48,3 +52,25 @@ def test_a_state_that_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match="give --state"):
         StateLock(tmp_path / "file/state")
+
+
+def test_a_daemon_changes_no_limit_of_its_process_and_can_be_stopped_twice(tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    (tmp_path / "root").mkdir()
+    (tmp_path / "root/notes.txt").write_text("x")
+    resource.setrlimit(resource.RLIMIT_NOFILE, low := (min(before[0], 1000), before[1]))
+    try:
+        with Daemon(tmp_path / "root", to=tmp_path / "store") as daemon:
+            assert resource.getrlimit(resource.RLIMIT_NOFILE) == low
+            assert daemon.stop().snapshot == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    assert daemon.stop().is_safe
+
+
+def test_a_state_file_of_a_later_release_is_refused_and_kept(tmp_path):
+    open_database(path := tmp_path / "state.db", "CREATE TABLE rows (id)", version=2).close()
+    with pytest.raises(SyncdError, match="upgrade syncd"):
+        open_database(path, "", version=1)
+    with contextlib.closing(open_database(path, "", version=2)) as database:
+        assert database.execute("SELECT * FROM rows").fetchall() == []

@@ -13,8 +13,11 @@ class Node:
         self.options = {"to": place / "store", "settle": 0.02, "poll": True, **options}
         self.options["single_run"] = True
 
+    def daemon(self):
+        return Daemon(self.root, **self.options, once=True)
+
     def sync(self):
-        with Daemon(self.root, **self.options, once=True) as daemon:
+        with self.daemon() as daemon:
             assert daemon.flush().is_safe
 
     def preparation(self, command="one"):

@@ -1,0 +1,81 @@
+"""What the store has lost is sent again, or syncd says that it cannot be."""
+
+import os
+import shutil
+
+import pytest
+
+from syncd import Store
+from syncd.errors import StoreError
+from tests.support.command import picture, syncd
+from tests.support.node import save_huggingface, write
+
+
+def packs(node):
+    return set((node.store / "packs").iterdir())
+
+
+def save(node, step):
+    """Returns the packs that it added."""
+    before = packs(node) if node.store.exists() else set()
+    save_huggingface(node / f"t/checkpoint-{step}", os.urandom(100_000))
+    assert node.sync() == {}
+    return packs(node) - before
+
+
+def is_sound(node):
+    with Store(node.store) as store:
+        return store.snapshot().id in store.verify(data=True).sound
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_store_that_is_put_back_gets_the_difference_again(node, tmp_path, restarts):
+    save(node, 1)
+    shutil.copytree(node.store, tmp_path / "backup")
+    save(node, 2)
+    if restarts:
+        node.kill()
+    shutil.rmtree(node.store)
+    shutil.copytree(tmp_path / "backup", node.store)
+
+    assert node.sync() == {}
+    assert node.status.is_safe
+    assert node.stored() == picture(node.root)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_lost_pack_is_sent_again(node, restarts):
+    lost = save(node, 1)
+    save(node, 2)
+    if restarts:
+        node.kill()
+    max(lost, key=os.path.getsize).unlink()
+
+    assert node.sync() == {}
+    assert node.status.is_safe
+    assert is_sound(node)
+    assert node.stored() == picture(node.root)
+
+
+def test_a_loss_that_the_disk_cannot_mend_is_exit_1(node):
+    lost = save(node, 1)
+    node.kill()
+    shutil.rmtree(node / "t")
+    write(node / "other/notes.txt")
+    max(lost, key=os.path.getsize).unlink()
+
+    done = syncd("watch", node.root, "--to", node.store, "--state", node.state, "--once", expect=1)
+    assert "packs are missing from the store" in done.stderr
+    assert "t/checkpoint-1" in done.stderr
+
+
+def test_a_prune_that_fails_is_a_warning(make_node, monkeypatch):
+    def fail(*_, **__):
+        raise StoreError("deleting is denied", "grant it")
+
+    monkeypatch.setattr(Store, "prune", fail)
+    node = make_node(keep=1)
+    save(node, 1)
+    status = node.stop()
+    assert status.is_safe
+    assert ["deleting is denied" in warning for warning in status.warnings] == [True]
