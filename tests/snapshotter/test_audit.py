@@ -76,6 +76,8 @@ def test_a_prune_that_fails_is_a_warning(make_node, monkeypatch):
     monkeypatch.setattr(Store, "prune", fail)
     node = make_node(keep=1)
     save(node, 1)
+    node.sync()
+    save(node, 2)
     status = node.stop()
     assert status.is_safe
     assert ["deleting is denied" in warning for warning in status.warnings] == [True]
