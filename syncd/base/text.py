@@ -10,6 +10,8 @@ def decode(data: bytes, encoding: str = "", *, must_be_unicode: bool = False) ->
     """As `encoding` or a byte order mark says, else as UTF-8, else as Windows-1252."""
     from bs4.dammit import UnicodeDammit  # slow to import, and many commands read no text
 
+    if len(data) == byte_order_mark(data)[1]:
+        return ""  # the library takes an empty text for a failure, and logs it
     text = UnicodeDammit(data, [encoding] if encoding else [], user_encodings=["utf-8", _WINDOWS])
     if must_be_unicode and text.original_encoding == _WINDOWS:
         raise UnicodeError

@@ -115,5 +115,15 @@ def _read(path: Path) -> dict[str, object]:
         line = lines[int(found[1]) - 1 if found else -1].strip("\n")
         raise UsageError(
             f"{path} is not valid TOML: {error}, in {redact(line)[:_LONGEST_QUOTED]!r}",
-            'write each setting once, with straight quotes, as in: interval = "30s"',
+            _remedy(line),
         ) from None
+
+
+def _remedy(line: str) -> str:
+    if unseen := [c for c in line if not c.isprintable() and c != "\t"]:
+        return f"remove the invisible character U+{ord(unseen[0]):04X} from that line"
+    if line.startswith("```"):
+        return "remove the lines of backticks around the settings"
+    if "\\" in line:
+        return "put a text with backslashes in single quotes"
+    return 'write each setting once, with straight quotes, as in: interval = "30s"'

@@ -56,7 +56,7 @@ def test_files_as_editors_save_them(settings, encoding, ending):
         ("[syncd]\nkeep = 3", "under no heading"),
         ("keep-within = 1\nkeep_within = 2", "twice"),
         ("to = \u201cstore\u201d", "straight quotes"),
-        ("```toml\nkeep = 3\n```", "in '```toml'"),
+        ("```toml\nkeep = 3\n```", "backticks"),
         ("keep\u00a0= 3", "U+00A0"),
         (r'to = "C:\Users"', "single quotes"),
         (b'to = "\xe9"', "save it as UTF-8"),

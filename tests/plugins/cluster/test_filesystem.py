@@ -19,6 +19,7 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 import syncd
 import syncd_ray
+from syncd.base.timing import Deadline
 from syncd.errors import UsageError
 from syncd.store import File
 from syncd_ray.cluster import fleet
@@ -88,8 +89,8 @@ class Driver:
         write(self.filesystem, "checkpoint_manager_snapshot.json", state.encode())
 
     def close(self):
-        self.session.drain()
-        problems = self.session.close()
+        self.session.drain(Deadline())
+        problems = self.session.close(Deadline())
         self.session.forget_local_files()
         return problems
 
@@ -104,7 +105,7 @@ def drive(nodes, store, local_dir):
 
     yield start
     for driver in drivers:
-        driver.session.close(deadline=0)
+        driver.session.close(Deadline(0))
 
 
 def agents_on(node):
@@ -235,9 +236,9 @@ def test_what_cannot_be_stored_is_named_and_stays_on_its_node(
     driver.save("a", "2", LARGE)
     shutil.rmtree(next(local_dir.glob("*/parts/*/2")))
     driver.write_state("1")
-    driver.session.drain(deadline=0)
+    driver.session.drain(Deadline(0))
 
-    problems = driver.session.close(deadline=0)
+    problems = driver.session.close(Deadline(0))
     (kept,) = local_dir.glob("*/parts/*/1/weights")
     assert f"1 is not stored; it is in {kept.parents[1]}" in problems
     assert "last state is not stored" in problems[-1]
