@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from syncd import Daemon
+from tests.run.jobs import Job
 
 
 @pytest.fixture
@@ -10,6 +11,11 @@ def root(tmp_path):
     (tmp_path / "root/a").mkdir(parents=True)
     (tmp_path / "root/a/metrics.jsonl").write_text('{"step": 1, "loss": 0.5}\n')
     return tmp_path / "root"
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path)
 
 
 @pytest.fixture

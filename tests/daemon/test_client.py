@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from syncd import Store
 from syncd.capture.exclusions import ASIDE
 from syncd.daemon.reporting.builder import ReportBuilder
 from syncd.daemon.reporting.client import StatusClient
@@ -60,7 +61,17 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
+def test_a_checkpoint_is_not_safe_until_it_is_stored_which_takes_no_flush(root, start, tmp_path):
+    start()
+    assert StatusClient(root, None).flush().is_safe
+
+    CHANGES["checkpoint"](root)
+    wait_for(lambda: look(root).safe)
+    with Store(tmp_path / "store") as store:
+        assert store.snapshot().lookup("a/checkpoint-1/trainer_state.json")
+
+
+@pytest.mark.parametrize("change", [name for name in CHANGES if name != "checkpoint"])
 def test_a_change_after_the_last_pass_is_not_safe_until_a_flush(root, start, change):
     daemon = start()
     assert StatusClient(root, None).flush().is_safe

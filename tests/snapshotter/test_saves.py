@@ -151,3 +151,12 @@ def test_a_stub_is_no_checkpoint_any_more(node):
     assert node.stop().is_safe
     assert checkpoints(node) == {"t/step_2": 2}
     assert node.stored() == picture(node.root)
+
+
+@pytest.mark.parametrize(("name", "is_excused"), [("model.bin", True), ("rank_1.bin", False)])
+def test_a_marker_excuses_a_smaller_file_unless_it_is_a_ranks(node, name, is_excused):
+    for step, size in ((1, 800_000), (2, 50_000)):
+        write(node / f"t/checkpoint-{step}" / name, os.urandom(size))
+        write(node / f"t/checkpoint-{step}/trainer_state.json", "{}")
+        node.sync()
+    assert ("t/checkpoint-2" in checkpoints(node)) == is_excused

@@ -123,6 +123,8 @@ class Judge:
         is_vouched = self._endings.vouches_for(item.changed_ns, is_newest=not history.after)
         verdict = self._verdict(save, is_vouched=is_vouched)
         marker = verdict.marker if verdict.marker in save.files else None
+        if marker:
+            save.proven |= _finished_before(save.files, marker)
         is_thinned = _is_thinned(item)
         models = self._models(save, marker, is_thinned=is_thinned)
         if is_thinned and history.is_superseded and self._oddities(save, models):
@@ -344,6 +346,12 @@ def _stands_alone(save: Save) -> bool:
     """Whether its format proves a file whole, and its name shows that no sibling is to follow."""
     is_all = save.item.step is None or names.OF_A_WHOLE_STATE.search(name_of(save.item.path))
     return save.is_one_file and bool(save.proven and is_all)
+
+
+def _finished_before(files: Files, marker: str) -> set[str]:
+    """What a marker speaks for. A numbered file may be of another rank, which may have died."""
+    earlier = (name for name in files if files[name].mtime_ns <= files[marker].mtime_ns)
+    return {name for name in earlier if names.without_numbers(name) == name}
 
 
 def _incomplete_sets(save: Save, models: list[Files]) -> set[str]:
