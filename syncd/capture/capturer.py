@@ -37,6 +37,7 @@ class Capture:
     files: list[OpenFile] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
     finding: Finding = Finding.WHOLE
+    has_marker: bool = False
 
     copied_at: dict[str, Stamp] | None = None
     """It is a copy of a database in use, whose own files had these stamps."""
@@ -134,6 +135,7 @@ class Capturer:
             # What is judged must be what was opened, and must still be there afterwards.
             if capture.stamps == stamps:
                 capture.finding = self._judge.weigh(save)
+                capture.has_marker = bool(save.marker)
             if not capture.stamps == stamps == self._list(item)[0]:
                 raise ChangedError(item.path)
         return capture

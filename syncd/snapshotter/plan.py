@@ -11,7 +11,7 @@ from syncd.snapshotter.queue import Queue
 from syncd.snapshotter.stored import Stored, version_of
 from syncd.snapshotter.task import HELD, State, Task, fresh_until
 
-_MOST_UNCOMMITTED = 5000  # plain files, each of which takes some kilobytes until its commit
+_MOST_UNCOMMITTED = 6000  # plain files, each of which takes some kilobytes until its commit
 
 
 class Planner:

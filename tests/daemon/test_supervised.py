@@ -81,8 +81,8 @@ def test_a_hung_child_blocks_no_order_and_is_replaced(job):
 
 
 def test_what_was_left_is_named_though_the_last_word_never_comes(job):
-    with daemon_for(job) as daemon:
-        trainer.save(job.root, 1, files=trainer.FILES)
+    checkpoint = trainer.save(job.root, 1, files=trainer.FILES)
+    with open(checkpoint / trainer.MARKER, "w"), daemon_for(job) as daemon:
         daemon.hurry(600)
         wait_for(lambda: (status := daemon._progress.status) and status.waiting)
         os.kill(daemon.pid, signal.SIGSTOP)

@@ -74,6 +74,9 @@ class History:
     has_marker: bool = True
     """False on the ranks that do not write the marker."""
 
+    is_marked_elsewhere: bool = False
+    """Rank 0 has seen the marker of this save."""
+
 
 @dataclass
 class Save:
@@ -85,6 +88,9 @@ class Save:
 
     inspections: Mapping[str, Inspection]
     history: History
+
+    marker: str | None = None
+    """Known once it has been weighed."""
 
     def __post_init__(self) -> None:
         self.files = files = files_of(self.item)
@@ -122,7 +128,7 @@ class Judge:
             raise NotReadyError("is empty", cause=Cause.EMPTY)
         is_vouched = self._endings.vouches_for(item.changed_ns, is_newest=not history.after)
         verdict = self._verdict(save, is_vouched=is_vouched)
-        marker = verdict.marker if verdict.marker in save.files else None
+        marker = save.marker = verdict.marker if verdict.marker in save.files else None
         if marker:
             save.proven |= _finished_before(save.files, marker)
         is_thinned = _is_thinned(item)
@@ -205,7 +211,8 @@ class Judge:
         if naming and naming.is_behind:
             yield f"is not yet named by the file {name_of(naming.pointer)}"
         is_named = bool(naming and naming.changed_ns >= save.item.changed_ns)
-        is_cut_off = self._endings.cuts_off(save.item.changed_ns) and not (marker or naming)
+        is_attested = marker or naming or history.is_marked_elsewhere
+        is_cut_off = self._endings.cuts_off(save.item.changed_ns) and not is_attested
         if verdict.doubt and not (is_named or self._is_excused(save, verdict)):
             yield verdict.doubt
         if save.rewritten or save.lost:

@@ -93,8 +93,13 @@ class Ranks:
             return History(history.own, count_members=history.count_members, has_marker=False)
         predecessor = self._last_parts.get(task.item.series, {})
         naming = None if self.rank else history.naming
+        announcement = Staging.of(task.path, self._stored).notes.get(0) if self.rank else None
         return History(
-            {}, predecessor, candidate=history.candidate, naming=naming, has_marker=not self.rank
+            predecessor=predecessor,
+            candidate=history.candidate,
+            naming=naming,
+            has_marker=not self.rank,
+            is_marked_elsewhere=bool(announcement and announcement.has_marker),
         )
 
     def note_on(self, task: Task, capture: Capture) -> Note:
@@ -109,6 +114,7 @@ class Ranks:
             token=announcement.token if announcement else "",
             time_ns=time.time_ns(),
             newest_ns=newest,
+            has_marker=capture.has_marker,
         )
         if self.rank == 0:
             is_same_save = announcement and announcement.newest_ns == newest

@@ -31,6 +31,8 @@ class Note(msgspec.Struct, frozen=True, kw_only=True):
     newest_ns: int
     """The latest mtime in the part."""
 
+    has_marker: bool = False
+
 
 # How far apart the parts of one save may be written, when no token ties them together.
 _ONE_SAVE_NS = 600 * 10**9
