@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import daemons, lab, report, trackers, transfers
+from benchmarks import daemons, lab, report, scale, trackers, transfers
 from benchmarks.tools import TOOLS, Syncd
 
 
@@ -35,6 +35,11 @@ ROWS = {
     "distant": Row(transfers.uploads, _PAIRED, repeats=3, delay=0.03),
     "tls": Row(transfers.uploads, _PAIRED, repeats=3, tls=True),
     "large": Row(transfers.large_checkpoint),
+    "safe": Row(scale.checkpoint_latency),
+    "overlap": Row(scale.overlap),
+    "trials": Row(scale.many_trials),
+    "folder": Row(scale.one_folder),
+    "node": Row(scale.new_node),
     "sweep": Row(daemons.sweep),
     "lines": Row(daemons.fast_trainer),
     "torn": Row(daemons.torn_copies, (*TOOLS,)),

@@ -46,7 +46,8 @@ def sweep(lab, tools, repeats, meanwhile):
             (samples / f"{number}.png").write_bytes(os.urandom(200))
     write_log(logs[500], 200_000_000)
     tool = Syncd(lab, "sweep")
-    results = {("store", "syncd"): lab.measure(tool.store(root))._asdict()}
+    lab.run(*tool.store(root))
+    results = {}
 
     def cost_of(edits):
         before = lab.counts()
@@ -56,7 +57,7 @@ def sweep(lab, tools, repeats, meanwhile):
         requests, sent = lab.counts_since(before)
         return requests, sent / KIB
 
-    with _settled_daemon(lab, tool, root) as daemon:
+    with settled_daemon(lab, tool, root) as daemon:
         before, cpu, started = lab.counts(), cpu_seconds(daemon), time.monotonic()
         meanwhile(_IDLE_SECONDS)
         time.sleep(max(0, started + _IDLE_SECONDS - time.monotonic()))
@@ -66,7 +67,7 @@ def sweep(lab, tools, repeats, meanwhile):
             "peak_mib": peak_mib(daemon),
         }
     # With no pass and no prune of its own, so that each count is that of one pass.
-    with _settled_daemon(lab, tool, root, "--interval", "1h"):
+    with settled_daemon(lab, tool, root, "--interval", "1h"):
         one = [cost_of(logs[500:501]) for _ in range(5)]
         many = [cost_of(logs[start::10]) for start in range(1, 6)]
     for work, costs in (("line", one), ("active", many)):
@@ -84,7 +85,7 @@ def fast_trainer(lab, tools, repeats):
     tool = Syncd(lab, "fast")
     lab.run(*tool.store(root))
     append(log, line(0))  # a daemon's first look at a changed log reads all of it
-    with open(log, "ab", buffering=0) as file, _settled_daemon(lab, tool, root) as daemon:
+    with open(log, "ab", buffering=0) as file, settled_daemon(lab, tool, root) as daemon:
         before, cpu, started = lab.counts(), cpu_seconds(daemon), time.monotonic()
         for step in range(10_000 * _BUSY_SECONDS):
             file.write(line(step))
@@ -101,7 +102,7 @@ def fast_trainer(lab, tools, repeats):
 def growing_log(lab, tools, repeats):
     """Through the Python API, since a daemon would take 1,000 intervals. Nothing compresses."""
     log, content, before = _Log(), None, lab.counts()
-    with _store(lab, "log") as store:
+    with open_store(lab, "log") as store:
         writer = store.writer("bench")
         for _ in range(1000):
             log.data += os.urandom(100_000)
@@ -132,7 +133,7 @@ def torn_copies(lab, tools, repeats):
 
 def _snapshots(lab, tool, root):
     command = [*tool.watch(root), "--interval", "0.5", "--keep", "all"]
-    with lab.running(*command), _store(lab, tool.prefix) as store:
+    with lab.running(*command), open_store(lab, tool.prefix) as store:
         wait_for(lambda: time.sleep(0.5) or len(store.snapshots()) >= _COPIES, timeout=300)
         for number in range(1, _COPIES + 1):
             restore(store, copy := Path(f"{root}-{number}"), snapshot=number)
@@ -148,7 +149,7 @@ def _copies(lab, tool, root):
         yield copy
 
 
-def _store(lab, prefix):
+def open_store(lab, prefix):
     key, secret = (
         lab.environment[f"AWS_{name}"] for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY")
     )
@@ -157,7 +158,7 @@ def _store(lab, prefix):
 
 
 @contextlib.contextmanager
-def _settled_daemon(lab, tool, root, *options):
+def settled_daemon(lab, tool, root, *options):
     """One that has stored all, and is through with its start."""
     flush = "syncd", "flush", root, "--state", lab.directory / tool.prefix
     with lab.running(*tool.watch(root), *options) as daemon:

@@ -45,6 +45,14 @@ def _linear(work):
     return Target("12 x the time of 1 GiB", 12, times)
 
 
+def _growth(tools, results):
+    smaller = results["folder"]["works"]["25000"]
+    return tools["syncd"]["cpu_seconds"] / smaller["syncd"]["cpu_seconds"]
+
+
+_SOON = (_own("5 s", "seconds", 5),)
+_OVERLAPPED = (_own("8 s", "seconds", 8),)
+_TEN_TIMES = (Target("12 x the CPU of 25,000", 12, _growth), _own("300 MiB", "peak_mib", 300))
 _MEMORY = _own("200 MiB", "peak_mib", 200)
 _TRANSFER = (_time("1.2 x s5cmd's time", "s5cmd", 1.2), _MEMORY)
 _FASTER = (_time("faster than s5cmd", "s5cmd", 1),)
@@ -105,12 +113,46 @@ LINES = [
             _own("100 requests to restore", "requests_to_restore", 100),
         ),
     ),
-    Line("Store 1,000 trials, 100,000 files", "sweep", "store"),
+    *(
+        Line(f"A checkpoint of {size}, from its marker until it is safe", "safe", size, _SOON)
+        for size in ("1 MiB", "10 MiB")
+    ),
+    *(
+        Line(f"8 shards of {size} on a slow link, from their end", "overlap", size, _OVERLAPPED)
+        for size in ("10 MiB", "100 MiB")
+    ),
+    Line("Store 25,000 files in one folder", "folder", "25000"),
+    Line("Store 250,000 files in one folder", "folder", "250000", _TEN_TIMES),
+    Line("`run` on a new node, 100 checkpoints", "node", "100"),
+    Line(
+        "`run` on a new node, 1,000 checkpoints",
+        "node",
+        "1000",
+        (_own("8 s CPU", "cpu_seconds", 8),),
+    ),
+    Line("Store 100 trials, 10,000 files", "trials", "store 100"),
+    Line("Restart among those, unchanged", "trials", "restart 100"),
+    Line(
+        "Store 1,000 trials, 100,000 files",
+        "trials",
+        "store 1000",
+        (_own("20 s", "seconds", 20), _MEMORY),
+    ),
+    Line(
+        "Restart among those, unchanged",
+        "trials",
+        "restart 1000",
+        (_own("5 s CPU", "cpu_seconds", 5),),
+    ),
     Line(
         "Those, idle",
         "sweep",
         "idle",
-        (_own("no request", "requests", 0), _own("1% of a core", "percent_of_a_core", 1), _MEMORY),
+        (
+            _own("no request", "requests", 0),
+            _own("0.3% of a core", "percent_of_a_core", 0.3),
+            _MEMORY,
+        ),
         (_own("0.2% of a core", "percent_of_a_core", 0.2), _own("100 MiB", "peak_mib", 100)),
         _IDLE,
     ),

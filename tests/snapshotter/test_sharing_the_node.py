@@ -140,10 +140,10 @@ def test_memory_holds_also_while_the_store_fails(s3_url, s3_proxy, tmp_path):
 
 @pytest.mark.slow
 def test_the_requests_of_a_whole_run_over_5000_small_files(s3_url, s3_proxy, make_node):
-    node = make_node(s3_url, keep=10, interval="1h")
+    node = make_node(s3_url)
     for number in range(5000):
         write(node / f"t/{number}.png", os.urandom(4 * KIB))
-    assert node.stop().is_safe
+    syncd("watch", node.root, "--to", s3_url, "--state", node.state, "--once")
     assert len(s3_proxy.requests) <= 15
     assert sum(request.size for request in s3_proxy.requests) <= 1.02 * 5000 * 4 * KIB
 
