@@ -28,7 +28,7 @@ _CLOCK_TICK_NS = 20_000_000
 _OPEN = "is open for writing"
 
 
-@dataclass
+@dataclass(slots=True)
 class Capture:
     """An item at one moment. Its files stay readable until `Capturer.release`."""
 

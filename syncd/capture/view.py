@@ -51,7 +51,7 @@ class Claim:
     main: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, since that triples the cost of making one
 class Item:
     """What is stored all at once or not at all."""
 

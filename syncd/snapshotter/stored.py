@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
 from syncd.base.paths import ancestors, is_under, join
@@ -46,10 +46,10 @@ class Stored:
         """What a new version of the item replaces."""
         if item.role is Role.CHECKPOINT and item.is_directory:
             return self.subtree(item.path)
-        sides = (
-            (item.path + ending for ending in SIDE_ENDINGS) if item.role is Role.DATABASE else ()
-        )
-        return {path: entry for path in (*item.stamps, *sides) if (entry := self.entry(path))}
+        paths: Iterable[str] = item.stamps
+        if item.role is Role.DATABASE:
+            paths = (*paths, *(item.path + ending for ending in SIDE_ENDINGS))
+        return {path: entry for path in paths if (entry := self.entry(path))}
 
     def has_lost(self, entries: Mapping[str, Entry]) -> bool:
         """Whether any of their bytes were in a pack that is gone."""
@@ -79,8 +79,5 @@ class Stored:
 
 def version_of(path: str, entries: Mapping[str, Entry]) -> str:
     """One version for the stored entries at and below a path."""
-    digest = hashlib.blake2b(digest_size=12)
-    for inner in sorted(entries):
-        if is_under(inner, path):
-            digest.update(os.fsencode(f"{inner}\0{entries[inner].version}\0"))
-    return digest.hexdigest()
+    inner = [f"{p}\0{entries[p].version}\0" for p in sorted(entries) if is_under(p, path)]
+    return hashlib.blake2b(os.fsencode("".join(inner)), digest_size=12).hexdigest()

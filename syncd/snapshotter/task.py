@@ -20,7 +20,7 @@ _HEAVY_BYTES = 1 << 20
 _LONG_WAIT_NS = 300 * 10**9
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Outcome:
     """An uploaded item."""
 

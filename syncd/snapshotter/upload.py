@@ -34,7 +34,7 @@ _STALE = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Metered:
     file: OpenFile
     on_read: Callable[[int], None]

@@ -47,7 +47,7 @@ class Content:
 
     @property
     def size(self) -> int:
-        return sum(extent.size for extent in self.extents)
+        return sum([extent.size for extent in self.extents])
 
     def is_prefix_of(self, source: Source, only: Container[int] | None = None) -> bool:
         """Whether the source starts with these bytes, or has `only` the extents of these numbers.
@@ -86,7 +86,7 @@ class File:
     @property
     def version(self) -> str:
         """Differs whenever what a restore gives back does. Repacking leaves it alone."""
-        hashes = (extent.hash for extent in self.content.extents)
+        hashes = [extent.hash for extent in self.content.extents]
         return version_of("file", self.mode, storable(self.mtime_ns), *hashes)
 
 
