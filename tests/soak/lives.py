@@ -27,6 +27,7 @@ class Training:
     def __init__(self, name, style, place, store, project, proxies, chance):
         self.name, self.style_name, self.style = name, style, STYLES[style]
         self.place, self.store, self.project = place, store, project
+        self.disk = place
         self.proxies, self.chance = proxies, chance
         self.judge = Judge(name, self.style, place, store, project)
         self.events = Counter()
@@ -67,7 +68,7 @@ class Training:
     @contextlib.contextmanager
     def _started(self, as_sidecar, **variables):
         self.judge.life += 1
-        node = self.place / f"node-{self.chance.randrange(NODES)}"
+        node = self.disk / f"node-{self.chance.randrange(NODES)}"
         is_new = as_sidecar or not node.exists() or self.chance.random() < 0.4
         self.events["start on an empty node" if is_new else "start on a used node"] += 1
         if is_new:
@@ -126,7 +127,7 @@ class Training:
 
     def _sync_an_idle_node(self):
         """Its files are stale, or someone has removed them, and a daemon starts there again."""
-        node = self.place / f"node-{self.chance.randrange(NODES)}"
+        node = self.disk / f"node-{self.chance.randrange(NODES)}"
         is_emptied = not node.exists() or self.chance.random() < 0.5
         self.events["pass over an emptied root" if is_emptied else "pass over an old root"] += 1
         if is_emptied:

@@ -2,7 +2,8 @@
 
     python -m tests.soak.soak --minutes 20
 
-Two trainings share a store on moto. One feeds MLflow, and one the stand-in for W&B.
+Two trainings share a store on moto. One feeds MLflow, and one the stand-in for W&B. A third has
+a store that is put back to older states, and a disk that is filled.
 """
 
 import argparse
@@ -23,6 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import tests.conftest  # noqa: F401 - it turns the SDKs' telemetry off
 from syncd import Store
+from tests.soak.hardships import HardPressed, small_disk
 from tests.soak.judge import PROMISES
 from tests.soak.lives import GRACE, REPOSITORY, Training
 from tests.support.proxy import FaultProxy
@@ -55,7 +57,7 @@ def start_servers(stack, place):
         "--workers", "1", "--host", "127.0.0.1", "--port",
     )  # fmt: skip
     wandb = start(sys.executable, REPOSITORY / "tests/support/wandb_standin.py", "--port")
-    return s3, [MlflowProject(mlflow), WandbProject(wandb)]
+    return s3, [MlflowProject(mlflow), WandbProject(wandb), MlflowProject(mlflow)]
 
 
 def soak(minutes, seed, place):
@@ -63,19 +65,29 @@ def soak(minutes, seed, place):
     styles = random.Random(seed).sample(["rotating", "overwriting"], 2)
     with contextlib.ExitStack() as stack:
         s3, projects = start_servers(stack, place)
-        trainings = []
-        for project, style in zip(projects, styles, strict=True):
-            name = f"{style}-{project.kind}"
+
+        def arguments(name, style, store, project):
             (place / name).mkdir()
             upstreams = {"store": s3, "tracker": project.server}
             proxies = {to: stack.enter_context(FaultProxy(url)) for to, url in upstreams.items()}
             chance = random.Random(f"{seed} {name}")
-            trainings.append(Training(name, style, place / name, STORE, project, proxies, chance))
+            return name, style, place / name, store, project, proxies, chance
+
+        trainings = [
+            Training(*arguments(f"{style}-{project.kind}", style, STORE, project))
+            for project, style in zip(projects[:2], styles, strict=True)
+        ]
+        if not (can_fill := stack.enter_context(small_disk(disk := place / "disk"))):
+            print("this user cannot mount a small disk, so none is filled", flush=True)
+        alone = arguments("hard-pressed", "rotating", f"{STORE}-alone", projects[2])
+        trainings.append(HardPressed(*alone, disk=disk, can_fill=can_fill))
         live(trainings, 60 * minutes)
-        with Store(STORE) as store:
-            verified, newest = store.verify(data=True), store.snapshot().id
-        trainings[0].judge.expect(1, verified.ok, f"the store is damaged: {verified.damaged}")
-        return report(trainings, newest)
+        snapshots = 0
+        for training in trainings[1:]:
+            with Store(training.store) as store:
+                verified, snapshots = store.verify(data=True), snapshots + store.snapshot().id
+            training.judge.expect(1, verified.ok, f"the store is damaged: {verified.damaged}")
+        return report(trainings, snapshots)
 
 
 def live(trainings, seconds):
