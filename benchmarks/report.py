@@ -44,7 +44,7 @@ def save(row, result):
 
 
 def render(results):
-    table = ["| Work | syncd | Beside it | Must reach | Aim |", "|---|---|---|---|---|"]
+    table = ["| Work | syncd | Beside it | Target | Further aim |", "|---|---|---|---|---|"]
     verdicts, profiles = [], {}
     for line in LINES:
         tools = (results.get(line.row) or {}).get("works", {}).get(line.work, {})

@@ -57,25 +57,23 @@ _MEMORY = _own("200 MiB", "peak_mib", 200)
 _TRANSFER = (_time("1.2 x s5cmd's time", "s5cmd", 1.2), _MEMORY)
 _FASTER = (_time("faster than s5cmd", "s5cmd", 1),)
 
-_STORING = (
-    "Imports and botocore's start take about a second before the first byte moves. After that, "
-    "syncd's time goes to the kernel's copies and to BLAKE3."
-)
+_STORING = "syncd takes about a second to start and to load its S3 client. The rest is copying and hashing."
 _RESTORING = (
-    "syncd waits until the files are on the disk, and s5cmd does not. `dd` shows what the disk "
-    "alone takes for that. Imports and botocore's start come on top, and syncd hashes every byte."
+    "syncd checks every byte and waits until the files are on the disk, and s5cmd does neither. "
+    "The figure for `dd` is what the disk alone takes."
 )
-_NEXT = (
-    "The whole GiB is read and hashed to find what changed. Before that, the imports and "
-    "botocore's start run on one core."
-)
+_NEXT = "syncd reads and hashes the whole GiB to find what changed."
 _SMALL = (
-    "Imports and botocore's start alone take most of restic's time. The rest is Python on one "
-    "core, spread over each file's lease, its checks around the read, and its row in the commit."
+    "syncd's start alone takes most of restic's time. Each file then costs about 0.3 ms on one "
+    "core, to check that no one is writing it, to read it and to record it."
+)
+_MANY = (
+    "Each file costs about 0.3 ms when it is first stored, and a sixth of that at a restart, "
+    "where syncd compares it with the store's newest snapshot. That work runs on one core."
 )
 _IDLE = (
-    "The memory is the list of files and the cached table, beside some 70 MiB of program. The CPU "
-    "goes to looking at logs in turn, to the full scan every five minutes, and to waking threads."
+    "The memory is the list of files, beside some 70 MiB of program. The CPU goes to watching the "
+    "logs and to a full scan every five minutes."
 )
 
 
@@ -137,12 +135,14 @@ LINES = [
         "trials",
         "store 1000",
         (_own("20 s", "seconds", 20), _MEMORY),
+        profile=_MANY,
     ),
     Line(
         "Restart among those, unchanged",
         "trials",
         "restart 1000",
         (_own("5 s CPU", "cpu_seconds", 5),),
+        profile=_MANY,
     ),
     Line(
         "Those, idle",

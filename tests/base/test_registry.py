@@ -175,3 +175,22 @@ def test_faulty_plugins_harm_no_other(example, faulty, tmp_path):
 def test_a_faulty_tracker_that_is_asked_for_is_a_wrong_setting(faulty, tmp_path, name):
     result = syncd("watch", tmp_path, f"--track={name}://x", env=having(faulty), expect=2)
     assert repr(name) in result.stderr
+
+
+def test_a_plugins_log_is_stored_while_it_is_open_up_to_its_last_record(example, tmp_path):
+    site, metadata = tmp_path / "site", tmp_path / "site/own-1.0.dist-info"
+    write(
+        site / "own.py",
+        "from syncd_example.reader import LogfmtReader\n"
+        "class Reader(LogfmtReader):\n"
+        "    def claims(self, path): return path.endswith('.logfmt')\n",
+    )
+    write(metadata / "METADATA", "Metadata-Version: 2.1\nName: own\nVersion: 1.0\n")
+    write(metadata / "entry_points.txt", "[syncd.readers]\nown = own:Reader\n")
+    (tmp_path / "root").mkdir()
+    with open(tmp_path / "root/train.logfmt", "wb", buffering=0) as log:
+        log.write(b"step=1 loss=0.5\nstep=2 lo")
+        options = {"cwd": tmp_path, "env": having(example, site), "expect": None}
+        syncd("watch", "root", "--once", "--to=store", "--state=state", **options)
+    syncd("restore", tmp_path / "store", tmp_path / "copy")
+    assert (tmp_path / "copy/train.logfmt").read_bytes() == b"step=1 loss=0.5\n"

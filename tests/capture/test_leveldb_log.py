@@ -93,3 +93,14 @@ def test_the_log_of_the_real_sdk(tmp_path):
     assert ends[-1] == len(data)
     inside_a_long_record = data.index(b"x" * 1000) + 2 * BLOCK
     assert ends[inside_a_long_record // 1000 + 1] < data.index(b"x" * 1000)
+
+
+def test_an_open_log_is_stored_up_to_its_last_whole_record(node):
+    data, ends = log_of([50, 40_000, 50])
+    with open(node / "run-1.wandb", "wb", buffering=0) as log:
+        log.write(data[: ends[2] - 10])
+        node.sync()
+        assert node.stored_files() == {"run-1.wandb": data[: ends[1]]}
+        log.write(data[ends[2] - 10 :])
+        node.sync()
+        assert node.stored_files() == {"run-1.wandb": data}

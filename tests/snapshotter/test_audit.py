@@ -2,11 +2,13 @@
 
 import os
 import shutil
+from collections import Counter
 
 import pytest
 
 from syncd import Store
 from syncd.errors import StoreError
+from syncd.store.backends.local import LocalBackend
 from tests.support.command import picture, syncd
 from tests.support.node import save_huggingface, write
 
@@ -81,3 +83,19 @@ def test_a_prune_that_fails_is_a_warning(make_node, monkeypatch):
     status = node.stop()
     assert status.is_safe
     assert ["deleting is denied" in warning for warning in status.warnings] == [True]
+
+
+@pytest.mark.parametrize("folder", ["packs/", "snapshots/"])
+def test_one_bad_download_is_no_damage(node, monkeypatch, folder):
+    save(node, 1)
+    read, tries = LocalBackend.read, Counter()
+
+    def spoil_the_first_try(backend, name, span=None):
+        data = read(backend, name, span)
+        tries[name] += name.startswith(folder)
+        return bytes(len(data)) if tries[name] == 1 else data
+
+    node.kill()
+    monkeypatch.setattr(LocalBackend, "read", spoil_the_first_try)
+    assert node.stored() == picture(node.root)
+    assert max(tries.values()) > 1

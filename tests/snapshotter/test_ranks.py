@@ -228,3 +228,13 @@ def test_a_rank_that_dies_in_mid_upload_leaves_the_previous_checkpoint(tmp_path,
         assert store.verify(data=True).ok
     syncd("restore", s3_url, tmp_path / "copy")
     assert picture(tmp_path / "copy") == {"step_1": None, **whole("step_1")}
+
+
+def test_a_rank_that_never_rotates_is_safe_and_brings_nothing_back(job):
+    for step in (1, 2, 3):
+        save_everywhere(job, f"step_{step}")
+        sync_all(job)
+        shutil.rmtree(job[0] / f"step_{step - 1}", ignore_errors=True)
+    assert sync_all(job) == [{}] * 3
+    assert all(node.stop().is_safe for node in job)
+    assert job[0].stored_files() == whole("step_3")

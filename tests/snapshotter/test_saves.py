@@ -3,11 +3,14 @@
 import os
 import shutil
 
+import psutil
 import pytest
 
 from syncd import Store
+from syncd.store import Writer
 from tests.frameworks.formats import content
-from tests.support.command import picture, syncd
+from tests.run.jobs import wait_for_line
+from tests.support.command import picture, syncd, syncd_in_background
 from tests.support.node import append, write
 
 
@@ -160,3 +163,35 @@ def test_a_marker_excuses_a_smaller_file_unless_it_is_a_ranks(node, name, is_exc
         write(node / f"t/checkpoint-{step}/trainer_state.json", "{}")
         node.sync()
     assert ("t/checkpoint-2" in checkpoints(node)) == is_excused
+
+
+def test_on_a_network_filesystem_no_file_is_held_open_during_an_upload(node, monkeypatch):
+    """NFS would keep a deleted file under a hidden name, and the trainer's rmtree would fail."""
+    upload, held = Writer.upload, []
+
+    def note_descriptors(*arguments, **options):
+        held.append([f.path for f in psutil.Process().open_files() if str(node.root) in f.path])
+        return upload(*arguments, **options)
+
+    monkeypatch.setattr(
+        "syncd.base.linux.network_filesystem", lambda path: path.is_relative_to(node.root)
+    )
+    monkeypatch.setattr(Writer, "upload", note_descriptors)
+    save(node / "t/step_1", 1)
+    write(node / "t/step_1/.syncd-complete", "")
+    assert node.sync() == {}
+    assert held == [[], [], []]
+
+
+def test_a_final_flush_vouches_for_a_last_save_of_another_shape(tmp_path):
+    root, state = tmp_path / "root", ["--state", tmp_path / "state"]
+    save(root / "step_1", 1)
+    options = ["--to", tmp_path / "store", "--settle", "0", *state]
+    with syncd_in_background("watch", root, *options, log=tmp_path / "log") as watch:
+        wait_for_line(watch, "found")
+        syncd("flush", root, *state)
+        save(root / "step_2", 2, names=["model.pt"])
+        syncd("flush", root, *state, expect=1)
+        syncd("flush", root, *state, "--final")
+    with Store(tmp_path / "store") as store:
+        assert set(store.snapshot().list()) == {"step_1", "step_2"}
