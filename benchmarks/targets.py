@@ -57,7 +57,7 @@ _MEMORY = _own("200 MiB", "peak_mib", 200)
 _TRANSFER = (_time("1.2 x s5cmd's time", "s5cmd", 1.2), _MEMORY)
 _FASTER = (_time("faster than s5cmd", "s5cmd", 1),)
 
-_STORING = "syncd takes about a second to start and to load its S3 client. The rest is copying and hashing."
+_STORING = "syncd takes a second to load its S3 client. The rest is copying and hashing."
 _RESTORING = (
     "syncd checks every byte and waits until the files are on the disk, and s5cmd does neither. "
     "The figure for `dd` is what the disk alone takes."
