@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from syncd.base import registry
 from syncd.base.paths import join, name_of, parent_of
-from syncd.capture.checkpoints.names import pattern_of
+from syncd.capture.checkpoints.names import Shared, pattern_of
 from syncd.capture.kind import COMPLETE_MARKER, Candidate, CheckpointKind, Verdict
 from syncd.capture.root import Listing
 
@@ -101,7 +101,7 @@ def candidates(root: Path, parent: str, listings: Mapping[str, Listing]) -> dict
             all_series[pattern_of(name)][name] = listing
     found = {}
     for series in all_series.values():
-        inside = {name for listing in series.values() for name in listing.entries}
+        inside = Shared(name for listing in series.values() for name in listing.entries)
         for name, listing in series.items():
             path = root / parent / name
             found[name] = Candidate(path, listing.entries.keys(), series.keys(), inside, beside)

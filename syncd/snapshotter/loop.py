@@ -203,7 +203,10 @@ class Loop:
             if task.item.is_urgent:
                 self.planner.release(task.round, self._uploads.stored, [task.trial])
                 rest = _LINGER_SECONDS if self._uploads.is_thorough else _HURRIED_SECONDS
-                self._commit_within(max(rest, self._saves_at - time.monotonic()))
+                is_last_chance = self._grace.left < _LINGER_SECONDS
+                self._commit_within(
+                    0 if is_last_chance else max(rest, self._saves_at - time.monotonic())
+                )
         self._order.measure(self.queue.bytes_read, is_busy=self.queue.is_link_busy)
 
     def _time_to_spare(self) -> float:

@@ -53,6 +53,7 @@ class Turn:
             for task in tasks
             if task.state is State.RUNNING and _takes_long(task) and not task.gives_way
         ]
+        self._awaits_a_commit = any(t.is_checkpoint and t.state is State.UPLOADED for t in tasks)
         self._newest: dict[str, int] = {}
         for item in (task.item for task in tasks if task.is_checkpoint and self._fits(task)):
             self._newest[item.series] = max(item.step or 0, self._newest.get(item.series, 0))
@@ -75,6 +76,8 @@ class Turn:
 
     def admits(self, task: Task) -> bool:
         """Whether a task may start beside the large uploads that are running."""
+        if self._awaits_a_commit and _takes_long(task) and not self._fits(task):
+            return False  # its chunks would keep that commit waiting
         if not _takes_long(task) or not self._heavy or task.path in self._awaited:
             return True
         # Plain files never hold a checkpoint back.

@@ -73,3 +73,10 @@ def test_a_whole_checkpoint_does_not_wait_for_a_pass_and_its_shards_go_ahead(tmp
         (root / "t/step_1/.incomplete").unlink()
         wait_for(lambda: is_stored(store, "t/step_1/shard-0.bin"))
     assert stored_bytes() < 10 * MB
+
+
+def test_what_cannot_arrive_does_not_delay_the_commit_of_what_has():
+    tasks = [done := save("a", 1, 400, sent=400), hopeless := save("a", 2, 400)]
+    done.state = State.UPLOADED
+    assert not order(grace=2).turn(tasks, set()).admits(hopeless)
+    assert order(grace=2).turn([hopeless], set()).admits(hopeless)

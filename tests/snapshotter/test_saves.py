@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from syncd import Store
+from syncd.capture.checkpoints import names
 from syncd.store import Writer
 from tests.frameworks.formats import content
 from tests.run.jobs import wait_for_line
@@ -195,3 +196,9 @@ def test_a_final_flush_vouches_for_a_last_save_of_another_shape(tmp_path):
         syncd("flush", root, *state, "--final")
     with Store(tmp_path / "store") as store:
         assert set(store.snapshot().list()) == {"step_1", "step_2"}
+
+
+def test_the_names_in_a_series_are_read_once_for_all_its_members():
+    asked, shared = [], names.Shared(map(str, range(100)))
+    assert not any(names.any_is(asked.append, shared) for _ in range(100))
+    assert len(asked) == 100

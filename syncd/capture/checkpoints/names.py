@@ -1,6 +1,8 @@
 """What the name of a file or directory says about a save."""
 
+import functools
 import re
+from collections.abc import Callable, Collection
 from functools import lru_cache
 
 _remembered = lru_cache(maxsize=1 << 14)
@@ -97,3 +99,18 @@ def shard_in(name: str) -> tuple[str, int, bool] | None:
     """Of "model-00001-of-00004.bin": the prefix, the total, and whether it needs PREFIX.index."""
     found = _SHARD.fullmatch(name)
     return (found[1], int(found[3]), bool(found[2])) if found else None
+
+
+class Shared(frozenset[str]):
+    """Names that each of many directories is asked about, so `any_is` remembers its answers."""
+
+    @functools.cached_property
+    def answers(self) -> dict[object, bool]:
+        return {}
+
+
+def any_is(test: Callable[[str], object], names: Collection[str]) -> bool:
+    answers = names.answers if isinstance(names, Shared) else {}
+    if test not in answers:
+        answers[test] = any(map(test, names))
+    return answers[test]

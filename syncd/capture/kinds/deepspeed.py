@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterable
 
+from syncd.capture.checkpoints.names import any_is
 from syncd.capture.kind import Candidate, CheckpointKind, Unproven, Verdict
 
 _NAME = re.compile(r"global_step\d+")
+_STATES = re.compile(r"_model_states\.pt\Z")
 _POINTER = "latest"
 
 
@@ -13,8 +15,8 @@ class DeepSpeed(CheckpointKind):
     rank = 30
 
     def claims_directory(self, candidate: Candidate) -> bool:
-        return bool(_NAME.fullmatch(candidate.path.name)) or any(
-            name.endswith("_model_states.pt") for name in candidate.series_entries
+        return bool(_NAME.fullmatch(candidate.path.name)) or any_is(
+            _STATES.search, candidate.series_entries
         )
 
     def judge(self, candidate: Candidate) -> Verdict:

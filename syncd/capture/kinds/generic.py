@@ -48,7 +48,7 @@ class Generic(CheckpointKind):
             return True
         if names.step_in(name) is None:
             return False
-        has_state = any(map(names.OF_TRAINING_STATE.search, inside)) and not name.isdigit()
+        has_state = names.any_is(names.OF_TRAINING_STATE.search, inside) and not name.isdigit()
         return has_state or bool(_HOLDS_CHECKPOINTS.fullmatch(candidate.path.parent.name))
 
     def judge(self, candidate: Candidate) -> Verdict:

@@ -1,8 +1,8 @@
 """Hugging Face Trainer: `checkpoint-N`, complete with its `trainer_state.json`."""
 
 import re
-from itertools import chain
 
+from syncd.capture.checkpoints.names import any_is
 from syncd.capture.formats import is_json
 from syncd.capture.kind import Candidate, CheckpointKind, Unproven, Verdict
 
@@ -42,13 +42,14 @@ class HuggingFace(CheckpointKind):
             return Unproven(doubt=f"has no {_STATE}")  # may be a plain save_pretrained()
         if not is_json((candidate.path / _STATE).read_bytes()):
             return Verdict(lacks=f"has a {_STATE} that does not parse")
-        if any(map(_RANK_STATE.fullmatch, candidate.series_entries)):
+        if any_is(_RANK_STATE.fullmatch, candidate.series_entries):
             return Verdict()  # other ranks write on after the state file, so it is not the last
         return Verdict(marker=_STATE)
 
 
 def _shows_trainer(candidate: Candidate) -> bool:
-    if any(map(_ONLY_TRAINER_WRITES.fullmatch, chain(candidate.series_entries, candidate.beside))):
+    places = candidate.series_entries, candidate.beside
+    if any(any_is(_ONLY_TRAINER_WRITES.fullmatch, names) for names in places):
         return True
     names, is_first = candidate.entries, len(candidate.series) == 1
     return is_first and "optimizer.pt" in names and any(map(_WEIGHTS.fullmatch, names))

@@ -2,10 +2,12 @@
 
 import re
 
+from syncd.capture.checkpoints.names import any_is
 from syncd.capture.kind import Candidate, CheckpointKind, Unproven, Verdict
 
 _MARKER = ".metadata"
 _MEGATRONS, _MEGATRONS_LAST = "common.pt", "metadata.json"
+_DATA = re.compile(r"\.distcp\Z")
 _SHARD = re.compile(r"__(\d+)_\d+\.distcp")
 
 
@@ -13,7 +15,7 @@ class TorchDistributed(CheckpointKind):
     rank = 20
 
     def claims_directory(self, candidate: Candidate) -> bool:
-        return any(name.endswith(".distcp") for name in candidate.series_entries)
+        return any_is(_DATA.search, candidate.series_entries)
 
     def judge(self, candidate: Candidate) -> Verdict:
         if _MARKER in candidate.entries:
