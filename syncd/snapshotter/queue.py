@@ -70,6 +70,8 @@ class Queue:
         self._captures: dict[Task, Capture] = {}
         self._ahead: dict[str, Task] = {}
         """Shards on their way, whose checkpoints are not whole yet."""
+        self._went_ahead: dict[str, Task] = {}
+        """Those and the finished ones, until their checkpoints start."""
         self._store_error: SyncdError | None = None
         self._is_closed = False
         self._counting = threading.Lock()
@@ -113,6 +115,7 @@ class Queue:
         if task := self.tasks.pop(path, None):
             del self._groups[task.state][path]
             self._uploads.forget(task.item)
+            self._recall_shards(task)
 
     def note_change(self, task: Task, round_: float) -> None:
         """The item of a task that is under way has changed or gone."""
@@ -245,6 +248,8 @@ class Queue:
             return False
         if upload.capture:
             self._captures[task] = upload.capture
+        # Bytes that are read a second time would make the link look faster than it is.
+        task.bytes_read = max(task.bytes_read, self._recall_shards(task))
         task.needs, task.started_at, task.gives_way = upload.needs, time.monotonic(), False
         self._move(task, State.RUNNING)
         self._pool_of(task).submit(partial(self._work, task, upload))
@@ -263,10 +268,18 @@ class Queue:
                 return
             with suppress(NotReadyError):  # there is no room, which the checkpoint will report
                 self._uploads.require_room(shard, turn.unread)
-                self._ahead[item.path] = shard
+                self._ahead[item.path] = self._went_ahead[item.path] = shard
                 turn.add(shard)
                 upload = self._uploads.begin(shard, views, self._meter(shard))
                 self._heavy.submit(partial(self._work, shard, upload))
+
+    def _recall_shards(self, save: Task) -> int:
+        """Stop the shards that went ahead of a save. Returns how many bytes they got through."""
+        paths = save.item.stamps.keys() & self._went_ahead.keys()
+        shards = [self._went_ahead.pop(path) for path in paths]
+        for shard in shards:
+            shard.gives_way = True
+        return min(save.size, sum(shard.bytes_read for shard in shards))
 
     def _meter(self, task: Task) -> Callable[[int], None]:
         this_try = 0

@@ -80,3 +80,16 @@ def test_what_cannot_arrive_does_not_delay_the_commit_of_what_has():
     done.state = State.UPLOADED
     assert not order(grace=2).turn(tasks, set()).admits(hopeless)
     assert order(grace=2).turn([hopeless], set()).admits(hopeless)
+
+
+def test_bytes_that_went_ahead_are_not_counted_twice(tmp_path):
+    """The speed of the link, and so what fits in a grace, is estimated from that count."""
+    (root := tmp_path / "root").mkdir()
+    with Daemon(root, to=tmp_path / "store", settle=0, interval="1h") as daemon:
+        queue = daemon._snapshots._loop.queue
+        write(root / "step_1/.incomplete", "")
+        write(root / "step_1/weights.bin", os.urandom(4 * MB))
+        wait_for(lambda: queue.bytes_read == 4 * MB)
+        (root / "step_1/.incomplete").unlink()
+        assert daemon.flush().is_safe
+        assert queue.bytes_read == 4 * MB
