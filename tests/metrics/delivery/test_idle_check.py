@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 
 from syncd.errors import TrackerError
-from syncd.metrics import idle_check as idle_check
 from tests.support.nodes import write_rows
 from tests.support.waiting import wait_for
 

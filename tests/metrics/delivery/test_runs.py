@@ -8,7 +8,6 @@ import pytest
 from syncd.capture.trial import Trial
 from syncd.errors import UsageError
 from syncd.metrics import MetricsPipeline, run_key
-from syncd.metrics import idle_check as idle_check
 from syncd.metrics.readers import Catalog
 from tests.support.memory_tracker import MemoryTracker
 from tests.support.nodes import EXPERIMENT, trial_at, write_rows

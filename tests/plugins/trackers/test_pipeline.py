@@ -7,7 +7,6 @@ import os
 import pytest
 
 from syncd.base.timing import Timings
-from syncd.metrics import idle_check as idle_check
 from tests.support.nodes import write_rows
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import wait_for
