@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from threading import Event
 
+from syncd.base.linux import return_freed_memory
 from syncd.base.timing import Deadline
 from syncd.capture.capturer import Capturer
 from syncd.capture.omissions import Omissions
@@ -254,6 +255,8 @@ class Loop:
         except SyncdError as error:
             self._commit_error = error
         self._commit_by = math.inf
+        if not self.queue.running:
+            return_freed_memory()
         if self.error:
             self._retry_at = now() + self._settings.timings.store_retry / 2
         is_left = any(task.is_checkpoint for task in self.queue.uploaded.values())

@@ -139,7 +139,3 @@ def read_group(backend: Backend, group: Sequence[Extent]) -> Iterator[tuple[Exte
         except DamageError:
             data = unpack(*next(fetch(backend, [extent])))
         yield extent, data
-
-
-def read_extent(backend: Backend, extent: Extent) -> bytes:
-    return next(read_group(backend, [extent]))[1]
