@@ -68,12 +68,13 @@ def sweep(lab, tools, repeats, meanwhile):
         }
     # With no pass and no prune of its own, so that each count is that of one pass.
     with settled_daemon(lab, tool, root, "--interval", "1h"):
+        audit, _ = cost_of([])  # a flush also asks the store what it has, and a pass does not
         one = [cost_of(logs[500:501]) for _ in range(5)]
         many = [cost_of(logs[start::10]) for start in range(1, 6)]
     for work, costs in (("line", one), ("active", many)):
         assert all(sent for _, sent in costs), "a flush stored nothing"
         requests, sent = map(max, zip(*costs, strict=True))
-        results[work, "syncd"] = {"requests": requests, "sent_kib": sent, "runs": 5}
+        results[work, "syncd"] = {"requests": requests - audit, "sent_kib": sent, "runs": 5}
     return results
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from fnmatch import translate
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -100,10 +101,8 @@ class Exclusions:
             if excluded is not None:
                 return Reason.EXCLUDED if excluded else None
         # By name alone, so that including `.git` includes what is in it.
-        if found := _DEFAULTS[is_directory].match(name):
-            return Reason[str(found.lastgroup)]
-        if not is_directory and OF_A_SIGN.search(name):
-            return Reason.TEMPORARY
+        if reason := _default_reason(name, is_directory):
+            return reason
         if is_directory and self._is_environment(path):
             return Reason.TOOLING
         return None
@@ -124,6 +123,13 @@ class Exclusions:
         self._ignore_file = lines
         self._chosen = parse_patterns([*lines, *self._options], str(path))
         return True
+
+
+@lru_cache(1024)  # trials repeat each other's names
+def _default_reason(name: str, is_directory: bool) -> Reason | None:
+    if found := _DEFAULTS[is_directory].match(name):
+        return Reason[str(found.lastgroup)]
+    return Reason.TEMPORARY if not is_directory and OF_A_SIGN.search(name) else None
 
 
 def parse_patterns(lines: Iterable[str], origin: str) -> "GitIgnoreSpec":

@@ -20,6 +20,7 @@ _FULL_SCAN_SECONDS = 300.0
 _FULL_SCANS_SHARE_OF_A_CORE = 0.001
 _HOT_SECONDS = 60.0
 _COLD_PEEKS_PER_SCAN = 100
+_COLD_PEEKS_WHILE_IDLE = 20
 
 
 class Scanner:
@@ -102,7 +103,9 @@ class Scanner:
             # Directories do raise events, so for them once a pass is enough.
             self._cold = deque(self._listings if all_logs or not self.has_events else ())
             self._cold.extend(path for view in self.views.values() for path in view.growing)
-        turn = len(self._cold) if all_logs else min(len(self._cold), _COLD_PEEKS_PER_SCAN)
+        is_idle = self.has_events and not self._hot
+        most = _COLD_PEEKS_WHILE_IDLE if is_idle else _COLD_PEEKS_PER_SCAN
+        turn = len(self._cold) if all_logs else min(len(self._cold), most)
         changed = set()
         known: Stamp | None
         for path in [*also, *self._hot, *(self._cold.popleft() for _ in range(turn))]:

@@ -83,8 +83,10 @@ class SyncIndex:
     def _select(self, condition: str, value: str) -> Iterator[tuple[str, Seen]]:
         query = f"SELECT {_COLUMNS} FROM seen {condition}"
         try:
-            for path, trial, *rest in self._database.execute(query, [os.fsencode(value)]):
-                yield os.fsdecode(path), Seen(os.fsdecode(trial), *rest)
+            for path, trial, mark, version, kind in self._database.execute(
+                query, [os.fsencode(value)]
+            ):
+                yield os.fsdecode(path), Seen(os.fsdecode(trial), mark, version, kind)
         except sqlite3.Error:
             with self._surviving():
                 raise

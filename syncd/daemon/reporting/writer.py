@@ -73,6 +73,8 @@ class ReportWriter:
         is_settled = self.is_safe and self._written is not None
         if (is_due and not is_settled) or (self._news(), self._history.head) != self._signature:
             self.publish()
+        elif is_settled:
+            return 2 * _TICK_SECONDS
         return _TICK_SECONDS
 
     def publish(self, *, has_ended: bool = False) -> Report:
