@@ -1,6 +1,8 @@
 """The model of a save, on layouts that no kind knows: what belongs together, and what is whole."""
 
+import gzip
 import os
+import pickle
 import shutil
 
 import psutil
@@ -34,6 +36,7 @@ def save(directory, seed, names=("model.pt", "optimizer.pt")):
         "seed42_step{}.pt",
         "model-{:06}-v2.ckpt",
         "llama-7b-{}.pt",
+        "agent_{:04}.pt",
         "ckpt_{}_loss0.25.pt",
     ],
 )
@@ -202,3 +205,27 @@ def test_the_names_in_a_series_are_read_once_for_all_its_members():
     asked, shared = [], names.Shared(map(str, range(100)))
     assert not any(names.any_is(asked.append, shared) for _ in range(100))
     assert len(asked) == 100
+
+
+@pytest.mark.parametrize("share", [0, 0.3])
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [("last.pkl", pickle.dumps), ("best.pkl.gz", gzip.compress), ("last.nemo", bytes)],
+)
+def test_the_stump_of_a_save_does_not_replace_it(node, name, pack, share):
+    whole = pack(os.urandom(300_000))
+    write(node / name, whole)
+    assert node.sync() == {}
+    write(node / name, whole[: int(share * len(whole))])
+    assert name in node.sync()
+    assert node.stored_files() == {name: whole}
+
+
+@pytest.mark.parametrize("sign", ["step_1/.saving", "step_1/IN_PROGRESS", "step_1-unfinished"])
+def test_a_sign_holds_even_the_first_save_back(node, sign):
+    write(node / sign, "")
+    save(node / "step_1", 1)
+    assert "step_1" in node.sync()
+    (node / sign).unlink()
+    assert node.sync() == {}
+    assert checkpoints(node) == {"step_1": 1}

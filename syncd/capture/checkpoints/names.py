@@ -18,7 +18,10 @@ _EXTENSION = re.compile(r"\.[a-z]+\d?$")
 _STEP = re.compile(r"(?:steps?|iter(?:ation)?s?)[-_=]?(\d+)")
 _EPOCH = re.compile(r"epochs?[-_=]?(\d+)")
 _RAY_TRAIN_TIME = re.compile(r"checkpoint_(\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d\.\d{3})")
-_IDENTITY = re.compile(r"(?<![a-z])(?:seed|fold|run|trial|exp|job|task|agent|version)[-_=]?\d+")
+_IDENTITY = re.compile(
+    r"(?<![a-z])(?:(?:seed|fold|run|trial|exp|job|task|version)[-_=]?\d+"
+    r"|agent[-_=]?\d\d?(?!\d))"  # a longer number after "agent" is its step
+)
 _SHARD = re.compile(r"(.*?)(\.data)?-\d{5}-of-(\d{5})(\.\w+)?")
 _NO_STEP = re.compile(
     rf"{_IDENTITY.pattern}|(?<![a-z])(?:rank|shard|part|worker|size|node|gpu|[tpe]p|v)[-_=]?\d+"
@@ -45,7 +48,9 @@ OF_A_PART = _words(
     "|meta|ema"
 )
 OF_A_MODEL = _words("model|weights|policy|net|actor|steps?|iter|iteration|epoch")
-OF_A_SIGN = re.compile(r"(?:^|[-_.])(?:incomplete|unfinished|in[-_]?progress)$", re.IGNORECASE)
+OF_A_SIGN = re.compile(
+    r"(?:^|[-_.])(?:incomplete|unfinished|in[-_]?progress)$|^\.(?:saving|writing)$", re.IGNORECASE
+)
 """A file that exists only while a save is under way."""
 
 

@@ -26,7 +26,7 @@ def inspect(descriptor: int, name: str, size: int) -> Inspection:
     if arrays.is_safetensors(start, name):
         return arrays.inspect_safetensors(contents)
     if start.startswith(pickles.STARTS):
-        return pickles.inspect(contents)
+        return pickles.inspect(contents, is_certain=name.endswith(pickles.SUFFIXES))
     if (at := hdf5.find_superblock(contents, name)) is not None:
         return hdf5.inspect(contents, at)
     return UNCHECKED

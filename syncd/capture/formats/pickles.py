@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from syncd.capture.formats.inspection import CUT_SHORT, UNCHECKED, WHOLE, Contents, Inspection
 
 STARTS = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
+SUFFIXES = (".pkl", ".pickle", ".dill")
 MOST_OPCODES = 1_000_000
 
 _OPCODES = {ord(op.code): (op.name, op.arg.n if op.arg else 0) for op in pickletools.opcodes}

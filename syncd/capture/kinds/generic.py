@@ -9,7 +9,8 @@ from syncd.capture.kind import COMPLETE_MARKER, Candidate, CheckpointKind, Verdi
 _SUFFIXES = (".ckpt", ".pt", ".pth", ".pth.tar", ".safetensors", ".keras", ".h5", ".hdf5")
 # These hold other things as well, so the name has to speak of a model.
 _SAVED_MODEL = re.compile(
-    r".*(model|checkpoint|ckpt|weights|policy|_steps).*\.(zip|npz|pkl|joblib|msgpack|bin)"
+    r"(.*(model|checkpoint|ckpt|weights|policy|snapshot|_steps).*|last|latest|best)"
+    r"\.(zip|npz|pkl|pickle|dill|pkl\.gz|joblib|msgpack|bin|nemo|eqx|pdparams)"
     r"|.*\.data-\d{5}-of-\d{5}"
 )
 _NUMBERED = re.compile(

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 2.0
 _CLOSE_SECONDS = 0.3
 
@@ -56,7 +56,7 @@ class Reporter:
                     "/readyz": lambda: _probe(self._why_not_ready()),
                 }
             )
-        repeat("report", self._writer.tick, self._is_closed, 2 * _POLL_SECONDS)
+        repeat("report", self._writer.tick, self._is_closed, _POLL_SECONDS)
         repeat("heartbeat", self._beat, self._is_closed, 0)
         self._systemd.ready()
 
