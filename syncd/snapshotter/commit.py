@@ -148,14 +148,14 @@ class Committer:
 
     def _claims(self, tasks: list[Task], stored: Stored) -> list[Change]:
         """A lost trial is ours again once its new owner's files have been restored here."""
-        restored = [(t.trial, t.outcome) for t in tasks if t.outcome and t.outcome.is_restored]
+        restored = [(t.trial, t.outcome) for t in tasks if t.outcome]
         owners = {trial: stored.trial(trial).owners.get(self._rank) for trial in dict(restored)}
         returned = {
             trial
             for trial, outcome in restored
             if (owner := owners[trial])
             and owner.has_displaced(self._writer.name)
-            and outcome.was_written_by(owner.writer)
+            and outcome.shows_a_restore_from(owner.writer)
         } - {task.trial for task in self._queue.waiting.values() if task.cause is Cause.STALE}
         self._queue.displaced.difference_update(returned)
         claimed = sorted(returned | self._assigned)

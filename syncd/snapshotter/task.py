@@ -35,14 +35,18 @@ class Outcome:
     is_restored: bool = False
     """We had not seen the stored version, yet it is here to the byte and the nanosecond."""
 
+    continues: str | None = None
+    """The writer of the stored log that this one, new to us, starts with."""
+
     @property
     def is_part(self) -> bool:
         """It is only this node's part of a checkpoint, so the task is not over with its commit."""
         return self.seen.is_shared
 
-    def was_written_by(self, writer: str) -> bool:
+    def shows_a_restore_from(self, writer: str) -> bool:
         files = (entry for entry in self.entries.values() if not isinstance(entry, Directory))
-        return any(entry.writer == writer for entry in files)
+        is_copy = self.is_restored and any(entry.writer == writer for entry in files)
+        return is_copy or self.continues == writer
 
 
 def fresh_until(item: Item, settle: float) -> float:

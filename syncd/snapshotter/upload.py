@@ -130,7 +130,11 @@ class Upload:
             checkpoints={name(path): record for path, record in self._records(capture).items()},
             restored=was_seen or capture.extends_stored,
         )
-        return self._outcome(capture, new, change)
+        outcome, log = self._outcome(capture, new, change), old.get(task.path)
+        # A quick trainer may have changed every restored file before our first look.
+        if capture.extends_stored and not task.seen and isinstance(log, File) and log.size:
+            outcome.continues = log.writer
+        return outcome
 
     def _run_part(self, capture: Capture, ranks: Ranks, note: Note) -> Outcome:
         """Upload this node's part of a checkpoint."""

@@ -60,7 +60,9 @@ class Writer:
         """Compare the packs that the head names, or that wait for a commit, with a listing."""
         named, sent = self.head.packs(), self._uploader.sent_packs()
         if named or sent:
-            stored = trash.stored_packs(self._history.backend.list("packs")).keys()
+            listed = trash.stored_packs(self._history.backend.list("packs"))
+            # A crash of a disk, or a copy that was cut short, leaves empty files.
+            stored = {pack for pack, item in listed.items() if item.size}
             self._pending.keep_only(lambda packs: packs - (sent - stored))
             if missing := named - stored:  # unless the head was pruned meanwhile
                 self.lost |= missing & self.refresh().packs()

@@ -99,3 +99,11 @@ def test_one_bad_download_is_no_damage(node, monkeypatch, folder):
     monkeypatch.setattr(LocalBackend, "read", spoil_the_first_try)
     assert node.stored() == picture(node.root)
     assert max(tries.values()) > 1
+
+
+def test_a_pack_that_was_emptied_counts_as_lost(node):
+    for pack in save(node, 1):
+        pack.unlink()
+        pack.touch()
+    assert node.sync() == {}
+    assert node.stored() == picture(node.root)

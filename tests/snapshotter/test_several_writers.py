@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from syncd import Store, restore
+from tests.support.command import picture
 from tests.support.node import append, save_huggingface, write
 
 
@@ -93,6 +94,17 @@ def test_a_displaced_node_has_the_trial_back_after_a_restore(old, new):
     assert old.stored()["t/metrics.jsonl"].count(b"\n") == 3
     append(new / "t/metrics.jsonl", '{"step": 9}\n')
     assert list(new.sync()) == ["t/metrics.jsonl"]
+
+
+def test_a_restored_log_is_proof_enough_if_the_trainer_has_changed_all_else(old, new):
+    old.kill(lose_state=True)
+    restore(old.store, old.root, force=True)
+    append(old / "t/metrics.jsonl", '{"step": 3}\n')
+    for path, data in new.stored_files().items():
+        if not path.endswith(".jsonl"):
+            (old / path).write_bytes(data + b"!")
+    assert old.sync() == {}
+    assert old.stored() == picture(old.root)
 
 
 def test_stale_files_on_a_third_node_are_not_uploaded(old, new, make_node):
