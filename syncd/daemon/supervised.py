@@ -236,8 +236,8 @@ class DaemonProcess:
             for answer in child.messages(messages.Answer, self.settings.timings.missed_heartbeats):
                 self._hear(answer)
         finally:
+            ending = child.close()  # first, or `run` would reap it as an orphan
             self._child = None
-            ending = child.close()
         return ending
 
     def _hear(self, answer: messages.Answer) -> None:
