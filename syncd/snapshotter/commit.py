@@ -14,8 +14,9 @@ from syncd.snapshotter.lineage import Lineage
 from syncd.snapshotter.queue import DISPLACED, Queue
 from syncd.snapshotter.stored import Stored, version_of
 from syncd.snapshotter.task import HELD, State, Task
+from syncd.snapshotter.upload import was_written_here
 from syncd.snapshotter.uploads import Uploads
-from syncd.store import Change, Commit, Rejection, Writer
+from syncd.store import Change, Commit, Directory, Entry, Rejection, Writer
 
 log = logging.getLogger(__name__)
 
@@ -147,15 +148,20 @@ class Committer:
         return replace(change, expects={**change.expects, **needed}) if needed else change
 
     def _claims(self, tasks: list[Task], stored: Stored) -> list[Change]:
-        """A lost trial is ours again once its new owner's files have been restored here."""
-        restored = [(t.trial, t.outcome) for t in tasks if t.outcome]
-        owners = {trial: stored.trial(trial).owners.get(self._rank) for trial in dict(restored)}
+        """A lost trial is ours again once the files of its last writer have been restored here."""
+        ours, last_writers = self._writer.name, {}
+        for trial in {task.trial for task in tasks}:
+            owner = stored.trial(trial).owners.get(self._rank)
+            if owner and owner.has_displaced(ours):
+                last_writers[trial] = _last_writer(stored.subtree(trial), owner.writer)
         returned = {
-            trial
-            for trial, outcome in restored
-            if (owner := owners[trial])
-            and owner.has_displaced(self._writer.name)
-            and outcome.shows_a_restore_from(owner.writer)
+            task.trial
+            for task in tasks
+            if task.outcome
+            and (writer := last_writers.get(task.trial))
+            and task.outcome.shows_a_restore_from(writer)
+            # Our own files prove nothing, unless a restore has put them here anew.
+            and (writer != ours or (task.outcome.is_restored and _is_a_copy(task)))
         } - {task.trial for task in self._queue.waiting.values() if task.cause is Cause.STALE}
         self._queue.displaced.difference_update(returned)
         claimed = sorted(returned | self._assigned)
@@ -206,6 +212,18 @@ class Committer:
                     "from here; to go on with it on this node, restore it first",
                     name or ".",
                 )
+
+
+def _last_writer(entries: Mapping[str, Entry], owner: str) -> str:
+    """The owner, unless it ended before it had stored a file."""
+    files = [entry for entry in entries.values() if not isinstance(entry, Directory)]
+    if not files or any(file.writer == owner for file in files):
+        return owner
+    return max(files, key=lambda file: file.mtime_ns).writer
+
+
+def _is_a_copy(task: Task) -> bool:
+    return not any(map(was_written_here, task.item.stamps.values()))
 
 
 def _rows(task: Task) -> Iterator[tuple[str, Seen]]:

@@ -186,7 +186,7 @@ class Upload:
             return None
         stamp = capture.stamps[capture.path]
         # An older copy that a restore put here is not this rank's own writing.
-        is_own = stamp.ctime_ns - stamp.mtime_ns < _WRITTEN_HERE_NS
+        is_own = was_written_here(stamp)
         return ours < rank_of(entry.writer) and (is_own or stamp.mtime_ns > entry.mtime_ns)
 
     def _upload(self, capture: Capture, old: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -254,6 +254,11 @@ class Upload:
         if self.on_stored and item.path in entries:
             self.on_stored(entries[item.path])
         return Outcome(seen, entries, change, is_restored)
+
+
+def was_written_here(stamp: Stamp) -> bool:
+    """A restore sets an earlier mtime, and cannot set the ctime."""
+    return stamp.ctime_ns - stamp.mtime_ns < _WRITTEN_HERE_NS
 
 
 def is_older(capture: Capture, old: Mapping[str, Entry]) -> bool:

@@ -1,12 +1,16 @@
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from syncd import Store, restore
+from syncd.snapshotter.upload import _WRITTEN_HERE_NS
+from syncd.store import Change
 from tests.support.command import picture
 from tests.support.node import append, save_huggingface, write
+from tests.support.waiting import wait_for
 
 
 def packs(node):
@@ -105,6 +109,23 @@ def test_a_restored_log_is_proof_enough_if_the_trainer_has_changed_all_else(old,
             (old / path).write_bytes(data + b"!")
     assert old.sync() == {}
     assert old.stored() == picture(old.root)
+
+
+@pytest.mark.parametrize("is_restored", [True, False])
+def test_after_an_owner_that_stored_nothing_only_a_restore_brings_the_trial_back(node, is_restored):
+    append(node / "t/metrics.jsonl", '{"step": 1}\n')
+    append(node / "t/last.ckpt", "1")
+    node.stop()
+    node.kill(lose_state=True)
+    with Store(node.store) as store:
+        store.writer("short-lived").commit([Change("t", take_over=True, restored=True)])
+    if is_restored:
+        stamp = (node / "t/last.ckpt").stat()
+        wait_for(lambda: time.time_ns() - stamp.st_mtime_ns > _WRITTEN_HERE_NS)
+        shutil.rmtree(node / "t")
+        restore(node.store, node.root)
+    append(node / "t/metrics.jsonl", '{"step": 2}\n')
+    assert (node.sync() == {}) == is_restored
 
 
 def test_stale_files_on_a_third_node_are_not_uploaded(old, new, make_node):
