@@ -9,6 +9,7 @@ from syncd.config.settings import Settings
 from syncd.config.units import format_size
 from syncd.daemon import wiring
 from syncd.daemon.state import state_directory
+from syncd.metrics.readers import Catalog, Sources, Trial
 
 _HEADER = ("TRIAL", "FILES", "SIZE", "CHECKPOINTS")
 
@@ -30,9 +31,15 @@ def dry_run(settings: Settings) -> None:
     runs = 0
     for (_, trial), line in zip(trials, lines, strict=True):
         say(line)
-        for run in metrics.plan(trial) if settings.track else ():
-            say(f"  would feed the run {run.name} at {run.tracker} from {', '.join(run.files)}")
+        if not settings.track:
+            continue
+        anonymous = not (settings.to or settings.experiment)
+        sources = catalog.sources(trial, None, anonymous=anonymous)
+        files = ", ".join(source.path for source in sources.files) if sources else ""
+        for run in metrics.plan(trial):
+            say(f"  would feed the run {run.name} at {run.tracker} from {files}")
             runs += 1
+        _say_how_logs_are_read(catalog, trial, sources)
     say()
     for line in (
         *describe_left_out(views),
@@ -48,6 +55,15 @@ def dry_run(settings: Settings) -> None:
     if settings.track:
         hint = "" if runs else ": no file holds metrics; name one with --metrics"
         say(f"would feed {count(runs, 'run')}{hint}")
+
+
+def _say_how_logs_are_read(catalog: Catalog, trial: Trial, sources: Sources | None) -> None:
+    for source in sources.files if sources else ():
+        if catalog.is_table(source.path):
+            step = catalog.step_key_of(trial, source) or "the row's number"
+            say(f"  the step of {source.path} is {step}")
+    for path, why in catalog.passed_over(trial, sources):
+        say(f"  would not read rows from {path}: {why}")
 
 
 def _cells(name: str, view: TrialView) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from syncd.metrics.protocol import Claim, Details
+from syncd.metrics.readers.epochs import Epochs
 from syncd.status import State
 
 
@@ -76,6 +77,9 @@ class TrialState(Struct, frozen=True):
 
     pruned: int = 0
     """Rows up to this number may have lost their values, and kept only their ids."""
+
+    epochs: dict[str, Epochs] = {}
+    """By log. The logs of later starts go on from those of earlier ones."""
 
 
 class Cursor(Struct, frozen=True):

@@ -7,7 +7,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import islice
 from typing import Literal
 
 from msgspec.structs import replace
@@ -19,7 +18,8 @@ from syncd.metrics.identity import content_of, digest
 from syncd.metrics.journal import JournalError
 from syncd.metrics.logs import Log, open_log
 from syncd.metrics.protocol import Checkpoint, Details
-from syncd.metrics.readers import Catalog, Description, Source, Sources, describe
+from syncd.metrics.readers import Catalog, Description, Source, Sources, describe, names
+from syncd.metrics.readers.epochs import Epochs, count_through
 from syncd.metrics.readers.protocol import Batch, Record
 from syncd.metrics.records import Bookmark
 from syncd.metrics.trial_journal import TrialJournal, TrialJournals
@@ -33,6 +33,7 @@ _TURN_SECONDS = 0.25  # so that a long backlog holds up no other trial
 _RECHECK_SECONDS = 0.5
 _RETRY_SECONDS = 5.0
 _SKIPS_LOGGED = 5
+_OMISSIONS_LOGGED = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +78,7 @@ class Tailer:
         self._options = options
         self._announced: State | None = None
         self._step_key_checked = False
+        self._step_keys: set[str] = set()
         self._paths: set[str] = set()
         self._omitted: set[str] = set()
         self._exhausted: dict[str, Stamp] = {}
@@ -172,7 +174,11 @@ class Tailer:
         deadline: float,
     ) -> bool:
         options = self._options
-        sources = options.catalog.sources(trial, trial_journal.record.source)
+        record = trial_journal.record
+        begun = bool(record.rows or record.source_agreed)
+        sources = options.catalog.sources(
+            trial, record.source, anonymous=options.anonymous, begun=begun
+        )
         files = sources.files if sources else ()
         self._keep_only({source.path for source in files})
         for path in trial_journal.bookmarks.keys() - self._paths:
@@ -183,8 +189,12 @@ class Tailer:
         settling = False
         for source in (self._keep_apart(source, trial_journal) for source in files):
             reader = options.catalog.reader(source.path)
+            step_key = options.step_key or source.step_key
+            bookmark = trial_journal.bookmarks.get(source.path)
+            if source.step_key and bookmark and bookmark.step is not None:
+                step_key = bookmark.step_key  # more rows must not change a log's axis
             try:
-                with open_log(trial.directory, source.path, reader, options.step_key) as opened:
+                with open_log(trial.directory, source.path, reader, step_key) as opened:
                     outcome = self._read_log(
                         opened, source, trial_journal, trial_journals, deadline
                     )
@@ -248,6 +258,9 @@ class Tailer:
         def journal(batch: Batch, seal: bytes | None) -> None:
             if batch.records and not trial_journal.bookmarks.get(path, Bookmark()).records:
                 self._check_identity(batch.records[0], path, trial_journals)
+                self._log_step_key(path, batch)
+            if self._options.catalog.is_table(path):
+                batch = _counted_through(batch, source, trial_journal)
             written = min(opened.stamp.mtime_ns / 1e9, time.time())
             trial_journal.add(
                 source, batch, seal=seal, written=written, tidy=self._options.catalog.tidy
@@ -323,12 +336,23 @@ class Tailer:
             )  # fmt: skip
 
     def _log_omissions(self, trial: Trial, sources: Sources | None) -> None:
-        if len(self._omitted) >= _SKIPS_LOGGED:
+        if len(self._omitted) > _OMISSIONS_LOGGED:
             return
-        for path, why in islice(self._options.catalog.passed_over(trial, sources), _SKIPS_LOGGED):
-            if path not in self._omitted:
-                self._omitted.add(path)
-                log.warning("not reading rows from %s: %s", self._where(path), why)
+        for path, why in self._options.catalog.passed_over(trial, sources):
+            if path in self._omitted:
+                continue
+            self._omitted.add(path)
+            if len(self._omitted) > _OMISSIONS_LOGGED:
+                where = self.name or "the root"
+                log.warning("more files of %s are not read; --dry-run names them all", where)
+                return
+            log.warning("not reading rows from %s: %s", self._where(path), why)
+
+    def _log_step_key(self, path: str, batch: Batch) -> None:
+        key = next((row.step_key or "step" for row in batch.records if row.step is not None), "")
+        if key not in self._step_keys:
+            self._step_keys.add(key)
+            log.info("the step of %s is %s", self._where(path), key or "the row's number")
 
     def _where(self, path: str) -> str:
         return f"{self.name}/{path}".lstrip("/")
@@ -336,6 +360,15 @@ class Tailer:
     def _log_skips(self, path: str, batch: Batch, before: Bookmark) -> None:
         for skip in batch.skipped[: max(0, _SKIPS_LOGGED - before.skipped)]:
             log.warning("skipped line %d of %s: %s", skip.line, self._where(path), skip.reason)
+
+
+def _counted_through(batch: Batch, source: Source, trial_journal: TrialJournal) -> Batch:
+    name = f"{source.prefix}{names.subject(source.path)}:{batch.step_key}"
+    epochs = trial_journal.record.epochs
+    records, known = count_through(batch.records, epochs.get(name, Epochs()))
+    if known.latest:
+        trial_journal.change(epochs={**epochs, name: known})
+    return dataclasses.replace(batch, records=records)
 
 
 def _with_fresh_logs(trial: Trial, paths: Iterable[str]) -> Trial:

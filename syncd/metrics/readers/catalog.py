@@ -14,7 +14,7 @@ from syncd.base.redaction import MASK, is_secret_name, redact
 from syncd.base.text import decode
 from syncd.capture.trial import Trial
 from syncd.errors import SyncdError, UsageError
-from syncd.metrics.readers import names, sampling
+from syncd.metrics.readers import axis, names, sampling, unread
 from syncd.metrics.readers.clashes import subjects_that_clash
 from syncd.metrics.readers.csv import CsvReader
 from syncd.metrics.readers.jsonl import JsonLinesReader
@@ -30,6 +30,9 @@ _EVERY_FORMAT = "*"
 _GUESSING = frozenset({"csv", "jsonl"})
 """These readers only guess whether a file is a log, so the user's word outranks theirs."""
 
+_TRAINER_STATE = "huggingface"
+_NO_START = sampling.Start(frozenset(), False, None)
+
 
 @dataclass(frozen=True, slots=True)
 class Source:
@@ -43,11 +46,17 @@ class Source:
     attempt_group: str = ""
     """Files that differ in this were written by different attempts."""
 
+    step_key: str | None = None
+    """The step, where the rows show a better one than the reader would take by its name."""
+
 
 @dataclass(frozen=True, slots=True)
 class Sources:
     choice: str
-    """Names the format. Record it, and pass it as `chosen` from then on."""
+    """Names the format, and any `step_key` of its files: `csv`, `jsonl:current_steps`.
+
+    Record it, and pass it as `chosen` from then on, so that a run's axis never changes.
+    """
 
     files: Sequence[Source]
     """Oldest first."""
@@ -109,47 +118,78 @@ class Catalog:
         name = self._claimant(path)
         return _TextReader() if name is None else self._readers[name]
 
-    def sources(self, trial: Trial, chosen: str | None) -> Sources | None:
-        """The files to read, or None while there are none."""
+    def sources(
+        self, trial: Trial, chosen: str | None, *, anonymous: bool = False, begun: bool = True
+    ) -> Sources | None:
+        """The files to read, or None while there are none.
+
+        An `anonymous` trial is known by its first row, so its first log must stay the first.
+        Until a trial has `begun` to give rows, only the format in `chosen` is binding.
+        """
         if not trial.named and names.is_tracker_copy(f"{trial.name}/"):
             return None
+        form, step_keys = _parse_choice(chosen)
+        recorded = step_keys if chosen and begun else None
         claimed: dict[str | None, list[str]] = {}
         for path in trial.files:
             if self.is_metrics(path) or self._is_named_from_root(trial, path):
                 claimed.setdefault(self._claimant(path), []).append(path)
-        if self._globs is not None and chosen in {None, _EVERY_FORMAT}:
+        if self._globs is not None and form in {None, _EVERY_FORMAT}:
             paths = [p for name in claimed for p in self._select(trial, name, claimed[name])]
-            return self._sources(trial, _EVERY_FORMAT, paths)
-        for name in self._formats(chosen):
-            if paths := self._select(trial, name, claimed.get(name, [])):
-                return self._sources(trial, chosen or name, paths)
+            return self._sources(trial, _EVERY_FORMAT, paths, [], recorded)
+        may_yield = not (chosen or anonymous) and _TRAINER_STATE in claimed
+        for name in self._formats(form):
+            paths = self._select(trial, name, claimed.get(name, []))
+            if paths and not (may_yield and self._is_poorer(trial, name, paths, claimed)):
+                further = self._further(trial, name, paths)
+                return self._sources(trial, form or name, paths, further, recorded)
+        for name in self._formats(form):
+            if further := self._further(trial, name, []):
+                return self._sources(trial, form or name, [], further, recorded)
         return None
 
+    def step_key_of(self, trial: Trial, source: Source) -> str | None:
+        """The step of a table, as far as its first rows show."""
+        return source.step_key or self._start(trial, source.path).step_key
+
+    def is_table(self, path: str) -> bool:
+        """Whether a log is CSV or JSON Lines, whose steps mean whatever their writer liked."""
+        return (self._claimant(path) or "csv") in _GUESSING
+
     def passed_over(self, trial: Trial, sources: Sources | None) -> Iterator[tuple[str, str]]:
-        """The tables that a user may well take for logs, each with why it is not read."""
+        """The files that a user may well take for logs, each with why it is not read."""
         if names.is_tracker_copy(f"{trial.name}/"):
             return
-        formats = _GUESSING & {sources.choice} if sources else _GUESSING
+        form = _parse_choice(sources.choice)[0] if sources else None
         read = {source.path for source in sources.files} if sources else set()
-        for path in sorted(trial.files.keys() - read) if formats else ():
-            is_table = names.is_table(path) or (not sources and path.endswith(".json"))
-            if not (is_table and self.is_metrics(path) and self._claimant(path) in formats):
+        for path in sorted(trial.files.keys() - read):
+            if not (names.is_table(path) or path.lower().endswith(".json")):
                 continue
-            if names.is_in_checkpoint(path):
+            if names.is_in_checkpoint(path) or names.is_tracker_copy(path):
                 continue
-            start = self._start(trial, path)
-            if (skip := start.first_skipped) and not start.keys:
-                yield path, f"it has no row that can be read; on line {skip.line}, {skip.reason}"
-            elif start.keys and not start.has_steps and not sources:
-                yield path, "its rows have no step; if it is a log, give --step-key or --metrics"
+            if self._globs is not None and not self.is_metrics(path):
+                continue
+            name = self._claimant(path)
+            start = self._start(trial, path) if name in _GUESSING else _NO_START
+            if name in {None, "jsonl"} and not start.has_steps and unread.holds_lists(trial, path):
+                yield path, "it is not JSON Lines but holds lists; write one object a line, or CSV"
+            elif sources and not (start.has_steps or names.is_table(path)):
+                continue  # a summary
+            elif why := unread.why_not(
+                path, start, is_missed=not sources or (name == form and not start.keys)
+            ):
+                yield path, why
+            elif form in _GUESSING and name != form and self._adds_series(trial, start, read):
+                yield path, f"this run is read from {form} files; --metrics can name both formats"
 
     def tidy(self, record: Record, source: Source) -> Record:
-        """Prefix the keys, drop the excluded ones and mask secrets. The step stays as it is."""
+        """Prefix the keys, drop the excluded ones and mask secrets. The step keeps its name."""
         values: dict[str, Value] = {}
         for key, value in record.values.items():
             name = source.prefix + key
             if key == record.step_key:
-                values[key] = value
+                step = value if record.step is None else record.step  # with earlier epochs added
+                values[key] = step if step != value and self.is_table(source.path) else value
             elif self._excluded and (self._excluded.match(name) or self._excluded.match(key)):
                 continue
             elif isinstance(value, str):
@@ -169,15 +209,80 @@ class Catalog:
                     log.exception("the reader %r failed; report this to its authors", name)
         return None
 
-    def _sources(self, trial: Trial, choice: str, paths: list[str]) -> Sources | None:
-        clashing = subjects_that_clash(paths, lambda path: self._start(trial, path).keys)
-        files = []
-        for path in paths:
-            prefix, subject = names.prefix(path), names.subject(path)
-            if (prefix, subject) in clashing:
-                prefix += f"{subject}/"
-            files.append(Source(path, prefix, names.attempt_group(path)))
-        return Sources(choice, _oldest_first(files)) if files else None
+    def _sources(
+        self,
+        trial: Trial,
+        form: str,
+        paths: list[str],
+        further: list[str],
+        step_keys: Sequence[str] | None,
+    ) -> Sources | None:
+        """`further` logs come last and rename no other, so runs that began without them go on."""
+        if step_keys is None:
+            tables = filter(self.is_table, [*paths, *further])
+            step_keys = sorted({k for p in tables if (k := self._start(trial, p).better_step_key)})
+
+        def step_key_of(path: str) -> str | None:
+            if self._step_key or not ((step_keys or path in further) and self.is_table(path)):
+                return None
+            start = self._start(trial, path)
+            own = start.better_step_key if path in further else None
+            return next((key for key in step_keys if key in start.counters), own)
+
+        def describe(some: list[str], among: list[str]) -> list[Source]:
+            def keys_of(path: str) -> frozenset[str]:
+                start = self._start(trial, path)
+                return start.keys - start.counters if path in further else start.keys
+
+            clashing = subjects_that_clash(among, keys_of) if some else set()
+            files = []
+            for path in some:
+                prefix, subject = names.prefix(path), names.subject(path)
+                if (prefix, subject) in clashing:
+                    prefix += f"{subject}/"
+                files.append(Source(path, prefix, names.attempt_group(path), step_key_of(path)))
+            return _oldest_first(files)
+
+        files = describe(paths, paths) + describe(further, [*paths, *further])
+        choice = f"{form}:{','.join(step_keys)}" if step_keys else form
+        return Sources(choice, files) if files else None
+
+    def _further(self, trial: Trial, name: str, selected: list[str]) -> list[str]:
+        """The tables that only their rows show to be logs."""
+        if name not in _GUESSING or self._globs is not None:
+            return []
+        found = []
+        for path in sorted(trial.files.keys() - set(selected)):
+            if not self._readers[name].claims(path) or self._claimant(path) != name:
+                continue
+            if names.is_in_checkpoint(path) or names.is_tracker_copy(path):
+                continue
+            start = self._start(trial, path)
+            if names.is_named_as_data(path):  # DVCLive names each table after its one series
+                stem = names.file_name(path).rpartition(".")[0]
+                is_log = start.has_steps and start.keys == {stem}
+            else:
+                is_log = bool(start.better_step_key and start.keys - start.counters)
+            found += [path] if is_log else []
+        return found
+
+    def _is_poorer(
+        self, trial: Trial, name: str, paths: list[str], claimed: dict[str | None, list[str]]
+    ) -> bool:
+        """Whether tables have no plain step, and the trainer's own state is there to be read."""
+        if name not in _GUESSING or self._step_key:
+            return False
+        keys = (self._start(trial, path).step_key for path in paths)
+        return all(key is None or axis.counts_rounds(key) for key in keys) and bool(
+            self._select(trial, _TRAINER_STATE, claimed[_TRAINER_STATE])
+        )
+
+    def _adds_series(self, trial: Trial, start: sampling.Start, read: set[str]) -> bool:
+        """Whether a log is more than a copy, in another format, of those that are read."""
+        if not (start.keys and (start.has_steps or start.better_step_key)):
+            return False
+        others = [self._start(trial, path).keys for path in read]
+        return any(others) and all(map(start.keys.isdisjoint, others))
 
     def _is_named_from_root(self, trial: Trial, path: str) -> bool:
         return self._globs is not None and self.is_metrics(f"{trial.name}/{path}".lstrip("/"))
@@ -207,7 +312,7 @@ class Catalog:
 
     def _start(self, trial: Trial, path: str) -> sampling.Start:
         start = sampling.start_of(trial, path, self.reader(path), self._step_key)
-        return start or sampling.Start(frozenset(), False, None)
+        return start or _NO_START
 
 
 class _TextReader:
@@ -222,6 +327,13 @@ class _TextReader:
         file.seek(0)
         first = decode(file.read(4096)).lstrip("\0 \t\r\n")[:1]
         return (JsonLinesReader() if first == "{" else CsvReader()).read(file, request)
+
+
+def _parse_choice(choice: str | None) -> tuple[str | None, list[str]]:
+    form, _, step_keys = (choice or "").partition(":")
+    if step_keys and form in {*_GUESSING, _EVERY_FORMAT}:
+        return form, step_keys.split(",")
+    return choice, []
 
 
 def _compile_globs(globs: Sequence[str]) -> "GitIgnoreSpec | None":

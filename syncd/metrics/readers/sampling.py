@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import BinaryIO, NamedTuple
 
 from syncd.capture.trial import Trial
-from syncd.metrics.readers import limits, names
+from syncd.metrics.readers import axis, limits, names
 from syncd.metrics.readers.plugin_errors import naming_the_plugin
 from syncd.metrics.readers.protocol import Reader, ReadRequest, Record, Skipped
 from syncd.metrics.readers.stat_cache import cached_by_stat
 from syncd.metrics.readers.values import as_time, find_step_key
 
-_SAMPLE_BYTES = 16 * 1024
+SAMPLE_BYTES = 16 * 1024
 
 
 def first_records(reader: Reader, file: BinaryIO) -> list[Record]:
@@ -23,10 +23,10 @@ def first_records(reader: Reader, file: BinaryIO) -> list[Record]:
 def _sample(
     reader: Reader, file: BinaryIO, request: ReadRequest
 ) -> tuple[list[Record], list[Skipped]]:
-    sample = io.BytesIO(file.read(_SAMPLE_BYTES) + file.readline(limits.RECORD_BYTES))
+    sample = io.BytesIO(file.read(SAMPLE_BYTES) + file.readline(limits.RECORD_BYTES))
     records: list[Record] = []
     skipped: list[Skipped] = []
-    while not records and request.offset <= _SAMPLE_BYTES:
+    while not records and request.offset <= SAMPLE_BYTES:
         sample.seek(request.offset)
         with naming_the_plugin(reader):
             batch = reader.read(sample, request)
@@ -46,6 +46,12 @@ class Start(NamedTuple):
 
     has_steps: bool
     first_skipped: Skipped | None
+
+    step_key: str | None = None
+    """The step that the reader took by its name."""
+
+    better_step_key: str | None = None
+    counters: frozenset[str] = frozenset()
 
 
 def start_of(trial: Trial, path: str, reader: Reader, step_key: str | None) -> Start | None:
@@ -73,8 +79,13 @@ class _Starter:
             if not (isinstance(value, str) or key == record.step_key or as_time(value))
         )
         keys -= {key for key in keys if find_step_key([key])}
+        if not (records or skipped):
+            return None
         has_steps = any(record.step is not None for record in records)
-        return Start(keys, has_steps, next(iter(skipped), None)) if records or skipped else None
+        by_name = next((record.step_key for record in records if record.step_key), None)
+        better = None if self.step_key else axis.better_step_key(records, by_name)
+        first_skipped = next(iter(skipped), None)
+        return Start(keys, has_steps, first_skipped, by_name, better, axis.counters(records))
 
 
 def has_steps(reader: Reader, file: BinaryIO) -> bool | None:
