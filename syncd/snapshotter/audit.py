@@ -27,7 +27,7 @@ class Audit:
         self._index = index
         self._known = index.last_commit()
         self._refreshed_at = time.monotonic()
-        self._has_asked = False
+        self._has_asked = self._has_read_rows = False
         self._rolled_back: list[str] = []
         self._damaged: list[str] = []
 
@@ -35,7 +35,7 @@ class Audit:
     def problems(self) -> list[str]:
         losses = {
             "the store went back to an earlier state": self._rolled_back,
-            "packs are missing from the store": self._damaged,
+            "packs are missing from the store or cut short": self._damaged,
         }
         return [
             f"{cause}, and this disk no longer has {listed(paths, _NAMES_SHOWN)}; "
@@ -50,13 +50,17 @@ class Audit:
             self._writer.refresh()
             self._refreshed_at = time.monotonic()
 
-    def ask_the_store(self, *, is_wanted: bool, is_urgent: bool) -> bool:
+    def ask_the_store(self, prefix: str, *, is_wanted: bool, is_urgent: bool) -> bool:
         """At the first pass, and when it is wanted. Tells whether packs are newly missing."""
         writer, before = self._writer, len(self._writer.lost)
         if self._has_asked and not is_wanted:
             return False
         if self._has_asked:
             writer.refresh()
+            writer.restore_identity()
+        if not (is_urgent or self._has_read_rows):
+            writer.expect_files(prefix)
+            self._has_read_rows = True
         if not is_urgent or len(writer.head.packs()) <= _MOST_PACKS_IN_A_GRACE:
             writer.look_for_lost_packs()
         self._has_asked, self._refreshed_at = True, time.monotonic()

@@ -164,7 +164,8 @@ class Loop:
 
     def _begin_pass(self) -> int:
         requests, is_urgent = self._requests, self._grace.is_set
-        if self.audit.ask_the_store(is_wanted=requests.wants_an_audit, is_urgent=is_urgent):
+        prefix = self._uploads.stored.prefix
+        if self.audit.ask_the_store(prefix, is_wanted=requests.wants_an_audit, is_urgent=is_urgent):
             self.planner.distrust()
         requests.wants_an_audit = False
         if self._uploads.ranks:

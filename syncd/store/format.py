@@ -111,6 +111,12 @@ def decode_entry(data: bytes) -> Entry:
     return Link(to_text(row.target), row.mtime_ns, to_text(row.writer))
 
 
+def decode_extents(data: bytes) -> tuple[Extent, ...]:
+    """Those of an entry, for less than the whole entry costs."""
+    row = decode(data, _AnyEntry)  # type: ignore[arg-type, var-annotated]
+    return row.extents if isinstance(row, _File) else ()
+
+
 _AnyEntry = _File | _Link | _Directory
 
 

@@ -1,15 +1,18 @@
 """`format.json`, which makes a place a store and names its experiment."""
 
 import json
+import logging
 import secrets
 import uuid
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from syncd.errors import StoreError, UsageError
 from syncd.store.backends import Backend
-from syncd.store.errors import DamageError, NewerFormatError
+from syncd.store.errors import DamageError, NewerFormatError, RolledBackError
 from syncd.store.format import VERSION, decode_record
 from syncd.store.records import Experiment
+
+log = logging.getLogger(__name__)
 
 _README = b"""\
 This is a syncd store: snapshots of the training directories of one experiment.
@@ -60,10 +63,8 @@ def join_experiment(backend: Backend, url: str, name: str | None) -> Experiment:
     experiment = read_experiment(backend, url)
     if experiment is None:
         identifier = uuid.uuid4().hex
-        fields = {"name": name or identifier, "id": identifier}
-        identity = {"format": "syncd", "version": VERSION, "experiment": fields}
         backend.create("README.txt", _README)
-        backend.create("format.json", json.dumps(identity, indent=2).encode() + b"\n")
+        backend.create("format.json", _encode(Experiment(name or identifier, identifier)))
         experiment = read_experiment(backend, url)
     if experiment is None:
         raise StoreError(f"{url} does not show what was written to it", "choose another store")
@@ -73,6 +74,21 @@ def join_experiment(backend: Backend, url: str, name: str | None) -> Experiment:
             "leave out --experiment, or give each experiment its own store",
         )
     return experiment
+
+
+def restore_experiment(backend: Backend, url: str, experiment: Experiment) -> None:
+    """Write `format.json` again if it is gone. One of another experiment is an error."""
+    try:
+        found = _decode(backend.read("format.json"), url)
+    except FileNotFoundError:
+        log.warning("%s has lost format.json; writing it again", url)
+        backend.create("format.json", _encode(experiment))
+        return
+    if found != experiment:
+        raise RolledBackError(
+            f"{url} now holds the experiment {found.name!r}, not {experiment.name!r}",
+            "find out what replaced format.json there, then open the store again",
+        )
 
 
 def creates_only_if_absent(backend: Backend) -> bool:
@@ -91,6 +107,11 @@ def store_time(backend: Backend) -> float:
         if item.name == name or now - item.time > 3600:  # left by a crash
             backend.delete(f"clock/{item.name}")
     return now
+
+
+def _encode(experiment: Experiment) -> bytes:
+    identity = {"format": "syncd", "version": VERSION, "experiment": asdict(experiment)}
+    return json.dumps(identity, indent=2).encode() + b"\n"
 
 
 def _decode(data: bytes, url: str) -> Experiment:

@@ -45,6 +45,10 @@ class PendingPacks:
         with self._lock:
             return {*self._periods}
 
+    def extents(self) -> list[Extent]:
+        with self._lock:
+            return [extent for extents in self._extents.values() for extent in extents]
+
     def find(self, digest: bytes) -> Extent | None:
         extent = self._by_hash.get(digest)
         return extent if extent and extent in self else None

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from syncd.base.paths import PARTS, is_under
 from syncd.store import format as layout
-from syncd.store.entries import Directory, Entry, File
+from syncd.store.entries import Directory, Entry, Extent, File
 from syncd.store.format import Manifest
 from syncd.store.pages import Pages
 from syncd.store.reader import ContentReader
@@ -73,6 +73,13 @@ class View:
     def names_pack(self, pack: bytes) -> bool:
         """Whether a file has an extent in this pack."""
         return self.table.get(layout.PACKS + pack) is not None
+
+    def extents_below(self, path: str) -> Iterator[Extent]:
+        """Those of all files below a directory."""
+        top = layout.ENTRIES + layout.to_bytes(path)
+        for prefix in (top + b"\0", top + b"/") if path else (top,):
+            for _, row in self.table.scan(prefix):
+                yield from layout.decode_extents(row)
 
     def _entries(self, prefix: bytes) -> Iterator[tuple[str, Entry]]:
         for key, row in self.table.scan(layout.ENTRIES + prefix):

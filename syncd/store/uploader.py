@@ -11,7 +11,7 @@ from syncd.base.priority import WORTH_A_THREAD, Background
 from syncd.config.units import KIB
 from syncd.store import format as layout
 from syncd.store.cutting import chunks, extents_to_keep
-from syncd.store.entries import Content, Extent, File, Source, hash_of
+from syncd.store.entries import Content, Extent, Source, hash_of
 from syncd.store.errors import DamageError
 from syncd.store.history import History
 from syncd.store.packs import Pack, compress_if_it_pays
@@ -189,8 +189,7 @@ class _HeadExtents:
         self._paged = {extent.hash: extent for extents in by_page.values() for extent in extents}
 
     def _extents(self, key: bytes, row: bytes | None) -> list[Extent]:
-        entry = layout.decode_entry(row) if row and key.startswith(layout.ENTRIES) else None
-        extents = entry.content.extents if isinstance(entry, File) else ()
+        extents = layout.decode_extents(row) if row and key.startswith(layout.ENTRIES) else ()
         return [extent for extent in extents if extent.size >= self._smallest]
 
 

@@ -2,17 +2,17 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from syncd.base.priority import Background
 from syncd.store import trash
 from syncd.store.changes import Change, Commit, Rejection, apply
 from syncd.store.draft import Draft
-from syncd.store.entries import Content, Source, version_of
+from syncd.store.entries import Content, Extent, Source, version_of
 from syncd.store.format import to_bytes
 from syncd.store.history import History
-from syncd.store.identity import creates_only_if_absent, join_experiment
+from syncd.store.identity import creates_only_if_absent, join_experiment, restore_experiment
 from syncd.store.pending import PendingPacks
 from syncd.store.snapshot import Snapshot
 from syncd.store.uploader import Uploader
@@ -44,9 +44,11 @@ class Writer:
         self.limits = history.limits
         self.background = Background()
         self.lost: set[bytes] = set()
-        """The packs that were found missing. Their bytes are sent again, and not built upon."""
+        """The packs that were found missing or short. Their bytes are sent again."""
         self._uploader = Uploader(history, self._pending, self.background, self.lost)
-        self._committing = threading.Lock()
+        self._committing = threading.RLock()
+        self._ends: dict[bytes, int] = {}
+        """The least length that each pack is known to need."""
 
     @property
     def head(self) -> Snapshot:
@@ -56,16 +58,30 @@ class Writer:
     def refresh(self) -> Snapshot:
         return self._history.refresh()
 
+    def expect_files(self, path: str) -> None:
+        """Learn how long the packs of the files below a path must be. This reads their rows."""
+        self._expect(self.head.extents_below(path))
+
     def look_for_lost_packs(self) -> None:
         """Compare the packs that the head names, or that wait for a commit, with a listing."""
-        named, sent = self.head.packs(), self._uploader.sent_packs()
-        if named or sent:
-            listed = trash.stored_packs(self._history.backend.list("packs"))
-            # A crash of a disk, or a copy that was cut short, leaves empty files.
-            stored = {pack for pack, item in listed.items() if item.size}
-            self._pending.keep_only(lambda packs: packs - (sent - stored))
-            if missing := named - stored:  # unless the head was pruned meanwhile
-                self.lost |= missing & self.refresh().packs()
+        head, sent = self.head, self._uploader.sent_packs()
+        if not (named := head.packs()) and not sent:
+            return
+        self._expect([*head.table.extents(), *self._pending.extents()])
+        listed = trash.stored_packs(self._history.backend.list("packs"))
+        with self._committing:
+            # A crash of a disk, or a copy that was cut short, leaves short or empty files.
+            whole = {
+                p: item.size for p, item in listed.items() if item.size >= self._ends.get(p, 1)
+            }
+            self._ends = {pack: whole[pack] for pack in named & whole.keys()}
+        self._pending.keep_only(lambda packs: packs - (sent - whole.keys()))
+        if missing := named - whole.keys():  # unless the head was pruned meanwhile
+            self.lost |= missing & self.refresh().packs()
+
+    def restore_identity(self) -> None:
+        """No snapshot can be read without `format.json`, so it is written again if it is gone."""
+        restore_experiment(self._history.backend, self._history.url, self.experiment)
 
     def upload(
         self, source: Source, *, previous: Content | None = None, append: bool = False
@@ -108,8 +124,16 @@ class Writer:
             snapshot, created = self._history.commit(
                 self.name, edit, offer=lambda: self._pending.offer(packs())
             )
-            self._pending.discard(extent for change in accepted() for extent in change.extents())
+            extents = [extent for change in accepted() for extent in change.extents()]
+            self._pending.discard(extents)
+            self._expect(extents)
         return Commit(snapshot, created, rejected)
 
     def close(self) -> None:
         self._pending.close()
+
+    def _expect(self, extents: Iterable[Extent]) -> None:
+        with self._committing:
+            for extent in extents:
+                if (end := extent.offset + extent.length) > self._ends.get(extent.pack, 0):
+                    self._ends[extent.pack] = end

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from syncd import Store
+from syncd.base.timing import Timings
 from syncd.errors import StoreError
 from syncd.store.backends.local import LocalBackend
 from tests.support.command import picture, syncd
@@ -107,3 +108,38 @@ def test_a_pack_that_was_emptied_counts_as_lost(node):
         pack.touch()
     assert node.sync() == {}
     assert node.stored() == picture(node.root)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("size", [10, 100_000, 9_000_000])
+def test_a_pack_that_was_cut_short_is_sent_again(node, restarts, size):
+    write(node / "t/samples.bin", os.urandom(size))
+    assert node.sync() == {}
+    if restarts:
+        node.kill()
+    pack = max(packs(node), key=os.path.getsize)
+    os.truncate(pack, pack.stat().st_size - 2)  # the last byte may be padding
+
+    assert node.sync() == {}
+    assert is_sound(node)
+    assert node.stored() == picture(node.root)
+
+
+def test_a_lost_format_file_is_written_again(node):
+    save(node, 1)
+    identity = (node.store / "format.json").read_bytes()
+    (node.store / "format.json").unlink()
+
+    assert node.sync() == {}
+    assert (node.store / "format.json").read_bytes() == identity
+    assert node.stored() == picture(node.root)
+
+
+def test_a_format_file_that_was_spoilt_is_not_safe(make_node):
+    node = make_node(timings=Timings(without_progress=2))
+    save(node, 1)
+    (node.store / "format.json").write_text("{")
+
+    node.sync()
+    assert not node.status.is_safe
+    assert "format.json" in node.status.problems[0]
