@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, BinaryIO
 
 from syncd.base import registry
-from syncd.base.redaction import MASK, is_secret_name, redact
+from syncd.base.redaction import MASK, is_secret_setting, redact_setting
 from syncd.base.text import decode
 from syncd.capture.trial import Trial
 from syncd.errors import SyncdError, UsageError
@@ -193,7 +193,7 @@ class Catalog:
             elif self._excluded and (self._excluded.match(name) or self._excluded.match(key)):
                 continue
             elif isinstance(value, str):
-                values[name] = MASK if is_secret_name(key) else redact(value)
+                values[name] = MASK if is_secret_setting(key, value) else redact_setting(value)
             else:
                 values[name] = value
         return dataclasses.replace(record, values=values)

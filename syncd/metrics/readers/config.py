@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any, BinaryIO
 
-from syncd.base.redaction import MASK, is_secret_name, redact
+from syncd.base.redaction import MASK, is_secret_setting, redact, redact_setting
 from syncd.base.text import decode
 from syncd.metrics.readers import limits
 from syncd.metrics.readers.protocol import Value
@@ -41,14 +41,14 @@ def _read_text(file: BinaryIO) -> str:
 def _setting(key: str, value: object) -> Value | None:
     if value is None or isinstance(value, bool):
         return value
-    if any(map(is_secret_name, [key, *key.split("/")[:-1]])):
+    if is_secret_setting(key, value) or any(map(is_secret_setting, key.split("/")[:-1])):
         return MASK
     if isinstance(value, float):
         return value
     if isinstance(value, int):
         return number(value)
     if isinstance(value, str):
-        return text(redact(value[: 2 * limits.TEXT_LENGTH]))
+        return text(redact_setting(value[: 2 * limits.TEXT_LENGTH]))
     return text(json.dumps(_Abridger().copy(value), ensure_ascii=False))
 
 
@@ -62,7 +62,7 @@ class _Abridger:
         self._items_left -= 1
         if not isinstance(value, dict | list | tuple | set):
             return _setting(key, value if isinstance(value, Value | None) else str(value))
-        if is_secret_name(key):
+        if is_secret_setting(key):
             return MASK
         if isinstance(value, dict):
             pairs = ((str(k)[: limits.KEY_LENGTH], v) for k, v in value.items())

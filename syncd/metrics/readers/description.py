@@ -1,11 +1,14 @@
 """What a trial's own files say about it, apart from its rows."""
 
+import contextlib
 import re
+import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import BinaryIO
 
-from syncd.capture.trial import Trial
+from syncd.capture.trial import Stamp, Trial
 from syncd.metrics.readers import huggingface, names, ray, ray_state, tensorboard
 from syncd.metrics.readers.config import Config, flat_config, read_json, read_yaml
 from syncd.metrics.readers.protocol import Value
@@ -25,6 +28,19 @@ _CONFIG_FILES = (
     "params.json",
 )
 _CONFIG_NAMES = frozenset(map(names.file_name, _CONFIG_FILES))
+_FURTHER_NAMES = (
+    "configuration.yml",
+    "configuration.yaml",
+    "opt.yml",
+    "opt.yaml",
+    "params.yml",
+    "params.yaml",
+    "args.yml",
+    "hparams.yml",
+    "hparams.json",
+)
+# Not config.json, which one folder away is mostly a model's or a tokenizer's.
+_NEARBY_NAMES = ("config.yml", "config.yaml", *_FURTHER_NAMES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +83,12 @@ def describe(trial: Trial) -> Description:
     states = [path for path in trial.files if names.file_name(path) == huggingface.STATE_FILE]
     newest = huggingface.newest(trial, states)
     tags = config.get("tags")
+    further: dict[str, Value | None] = {}
+    for settings in _further_configs(trial, has_config=bool(config)):
+        further.update(settings)
+    # The labels never come from those: one file may serve many trials, and runs keep their names.
     return Description(
-        config,
+        further | config,
         name=_label(config, "run_name"),
         group=_label(config, "run_group"),
         tags=re.findall(r'"([^"\\]+)"', tags) if isinstance(tags, str) else (),
@@ -113,8 +133,36 @@ def _configs(trial: Trial) -> Iterator[Config]:
     for path in () if is_ray else sorted(filter(_is_own, events), key=names.start_time):
         yield cached_by_stat(trial.directory / path, trial.files[path], _read_hparams) or {}
     for path in sorted(filter(_is_own, files), key=_precedence):
-        read = read_json if path.endswith(".json") else read_yaml
-        yield cached_by_stat(trial.directory / path, trial.files[path], read) or {}
+        yield _read_config(trial.directory / path, trial.files[path])
+
+
+def _further_configs(trial: Trial, *, has_config: bool) -> list[Config]:
+    """Files with rarer names. A trial without any takes those one folder below, else above."""
+    nearby = sorted(
+        (path for path in trial.files if names.file_name(path) in _NEARBY_NAMES),
+        key=names.natural_order,
+    )
+    nearby = [p for p in nearby if not (names.is_in_checkpoint(p) or names.is_tracker_copy(p))]
+    paths = [p for p in nearby if names.file_name(p) in _FURTHER_NAMES and not names.prefix(p)]
+    if not (paths or has_config):
+        paths = [path for path in nearby if path.count("/") == 1]
+        if len({path.partition("/")[0] for path in paths}) != 1:  # of several, none is the trial's
+            return list(_configs_above(trial))
+    return [_read_config(trial.directory / path, trial.files[path]) for path in paths]
+
+
+def _configs_above(trial: Trial) -> Iterator[Config]:
+    if trial.named or not trial.name:  # what is above may be outside the root
+        return
+    for name in _NEARBY_NAMES:
+        path = trial.directory.parent / name
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG((status := path.lstat()).st_mode):
+                yield _read_config(path, Stamp.of(status))
+
+
+def _read_config(path: Path, stamp: Stamp) -> Config:
+    return cached_by_stat(path, stamp, read_json if path.suffix == ".json" else read_yaml) or {}
 
 
 def _is_own(path: str) -> bool:

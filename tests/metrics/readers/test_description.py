@@ -31,6 +31,9 @@ def test_secrets_are_masked_wherever_they_are(tmp_path):
         "db": "postgres://me:hunter2@host/db",
         "stages": [{"password": "hunter2"}],
         "argv": ["--hf-token", "hunter2", "--secret=hunter2"],
+        "env": {"OPENAI_KEY": "hunter2"},
+        "DB_PASS": "hunter2",
+        "command": "train.py --api-key hunter2 --lr 1",
         "max_tokens": 5,
     }
     found = describe(write(tmp_path, {"params.json": json.dumps(config)})).config
@@ -140,3 +143,26 @@ def test_rays_state_survives_a_torn_state_file(tmp_path, status, done, state):
         write(tmp_path, {"experiment_state-1.json": content})
         found = describe(trial)
         assert (found.trial_id, found.state, found.config) == ("x", state, {"lr": 1})
+
+
+@pytest.mark.parametrize(
+    ("files", "config"),
+    [
+        ({"t/opt.yaml": "a: 1", "params.yaml": "b: 2"}, {"a": 1}),
+        ({"t/params.yaml": "a: 1\nb: 1", "t/config.json": '{"a": 2}'}, {"a": 2, "b": 1}),
+        ({"t/Toy-v0/config.yml": "a: 1", "t/Toy-v0/args.yml": "b: 2"}, {"a": 1, "b": 2}),
+        ({"t/x/config.yml": "a: 1", "t/y/config.yml": "a: 2"}, {}),
+        ({"t/tokenizer/config.json": '{"a": 1}', "t/wandb/config.yaml": "a: 1"}, {}),
+        ({"configuration.yaml": "run_name: all"}, {"run_name": "all"}),
+        ({"params.yaml": "a: 1", "t/args.yaml": "b: 2"}, {"b": 2}),
+    ],
+)
+def test_configs_with_rarer_names_or_one_folder_away(tmp_path, files, config):
+    write(tmp_path, files)
+    found = describe(scan(tmp_path / "t"))
+    assert (found.config, found.name) == (config, None)
+
+
+def test_no_config_comes_from_outside_the_root(tmp_path):
+    write(tmp_path, {"params.yaml": "a: 1", "root/metrics.csv": ""})
+    assert describe(scan(tmp_path / "root", name="")).config == {}
