@@ -14,7 +14,7 @@ from syncd.base.redaction import MASK, is_secret_setting, redact_setting
 from syncd.base.text import decode
 from syncd.capture.trial import Trial
 from syncd.errors import SyncdError, UsageError
-from syncd.metrics.readers import axis, names, sampling, unread
+from syncd.metrics.readers import axis, limits, names, sampling, unread
 from syncd.metrics.readers.clashes import subjects_that_clash
 from syncd.metrics.readers.csv import CsvReader
 from syncd.metrics.readers.jsonl import JsonLinesReader
@@ -30,6 +30,7 @@ _EVERY_FORMAT = "*"
 _GUESSING = frozenset({"csv", "jsonl"})
 """These readers only guess whether a file is a log, so the user's word outranks theirs."""
 
+_MAYBE_ROWS = (".json", "progress.txt", "log.txt", "training.log")
 _TRAINER_STATE = "huggingface"
 _NO_START = sampling.Start(frozenset(), False, None)
 
@@ -162,14 +163,12 @@ class Catalog:
             return
         form = _parse_choice(sources.choice)[0] if sources else None
         read = {source.path for source in sources.files} if sources else set()
-        for path in sorted(trial.files.keys() - read):
-            if not (names.is_table(path) or path.lower().endswith(".json")):
-                continue
-            if names.is_in_checkpoint(path) or names.is_tracker_copy(path):
-                continue
+        for path in _worth_a_look(trial.files.keys() - read):
             if self._globs is not None and not self.is_metrics(path):
                 continue
             name = self._claimant(path)
+            if not (names.is_table(path) or path.lower().endswith(".json")):
+                continue  # mostly console output
             start = self._start(trial, path) if name in _GUESSING else _NO_START
             if name in {None, "jsonl"} and not start.has_steps and unread.holds_lists(trial, path):
                 yield path, "it is not JSON Lines but holds lists; write one object a line, or CSV"
@@ -252,10 +251,8 @@ class Catalog:
         if name not in _GUESSING or self._globs is not None:
             return []
         found = []
-        for path in sorted(trial.files.keys() - set(selected)):
-            if not self._readers[name].claims(path) or self._claimant(path) != name:
-                continue
-            if names.is_in_checkpoint(path) or names.is_tracker_copy(path):
+        for path in _worth_a_look(trial.files.keys() - set(selected)):
+            if self._claimant(path) != name:
                 continue
             start = self._start(trial, path)
             if names.is_named_as_data(path):  # DVCLive names each table after its one series
@@ -327,6 +324,18 @@ class _TextReader:
         file.seek(0)
         first = decode(file.read(4096)).lstrip("\0 \t\r\n")[:1]
         return (JsonLinesReader() if first == "{" else CsvReader()).read(file, request)
+
+
+def _worth_a_look(paths: Iterable[str]) -> Iterator[str]:
+    """The tables and JSON files, without copies. A data set's many tables are not all opened."""
+    examples = 0
+    for path in sorted(p for p in paths if names.is_table(p) or p.lower().endswith(_MAYBE_ROWS)):
+        if names.is_in_checkpoint(path) or names.is_tracker_copy(path):
+            continue
+        is_data = names.is_named_as_data(path)
+        examples += is_data
+        if not is_data or examples <= limits.DATA_TABLES:
+            yield path
 
 
 def _parse_choice(choice: str | None) -> tuple[str | None, list[str]]:

@@ -13,3 +13,6 @@ TEXT_LENGTH = 4096
 QUOTED_LINES = 100
 CONFIG_BYTES = MIB
 RAY_STATE_BYTES = 128 * MIB
+
+DATA_TABLES = 200
+"""Of a trial's tables that are named as examples, this many are checked for being logs."""

@@ -52,3 +52,8 @@ def test_a_dry_run_names_the_step_and_what_is_not_read(tmp_path):
     said = syncd("watch", "root", *options, cwd=tmp_path).stdout
     assert "the step of train.csv is env_steps" in said
     assert "would not read rows from rollouts.csv" in said
+
+
+def test_a_data_sets_many_tables_are_not_all_opened(tmp_path, monkeypatch):
+    monkeypatch.setattr("syncd.metrics.readers.limits.DATA_TABLES", 2)
+    assert len(unread(write(tmp_path, {f"data/{n}.csv": TABLE for n in range(5)}))) == 2
