@@ -13,8 +13,10 @@ from ray.tune.experiment import Trial
 from syncd import redact
 from syncd.errors import UsageError
 from syncd_ray.cluster.filesystem import place_of
-from syncd_ray.cluster.sweep import ClusterSweep
+from syncd_ray.cluster.sweep import ClusterSweep, refuse_to_bury
 from syncd_ray.options import Options
+from syncd_ray.tune import identity, states
+from syncd_ray.tune.sigterm import Sigterm
 from syncd_ray.tune.sweep import Sweep
 
 if TYPE_CHECKING:
@@ -61,6 +63,8 @@ class SyncdCallback(Callback):  # type: ignore[misc]
         self._followers: list[SyncdCallback] = []
         self._trials: list[Trial] | None = None
         self._sweep: Sweep | None = None
+        self._is_new = False
+        self._sigterm: Sigterm | None = None
 
     @property
     def to(self) -> str | None:
@@ -96,13 +100,25 @@ class SyncdCallback(Callback):  # type: ignore[misc]
         return options
 
     def on_step_begin(self, iteration: int, trials: list[Trial], **_: Any) -> None:
-        """Our first callback in a sweep does the work of all, so that there is one daemon."""
         if self._trials is None:
-            self._trials = trials  # which also keeps its id from being used again
-            leader = _gathering.setdefault(id(trials), self)
-            if leader is not self and leader._joined and self._joined:
-                leader._joined, self._joined = leader._joined.joined(self._joined), None
-                leader._followers.append(self)
+            self._join(trials)
+            if trials:
+                with contextlib.suppress(OSError):  # which costs only space in the store
+                    states.unstage(trials[0])
+
+    def _join(self, trials: list[Trial]) -> None:
+        """Our first callback in a sweep does the work of all, so that there is one daemon."""
+        self._trials = trials  # which also keeps its id from being used again
+        self._is_new = not trials  # Tune makes none before its first step
+        leader = _gathering.setdefault(id(trials), self)
+        if leader is not self and leader._joined and self._joined:
+            leader._joined, self._joined = leader._joined.joined(self._joined), None
+            leader._followers.append(self)
+        if self.to:
+            # Now, before Ray writes a state that would pass for the sweep's newest.
+            options, leader._joined = leader._joined, None  # so that a refusal starts no daemon
+            identity.check_store(self.to, trials)
+            leader._joined = options
 
     def on_step_end(self, iteration: int, trials: list[Trial], **_: Any) -> None:
         if sweep := self._opened(trials):
@@ -130,15 +146,21 @@ class SyncdCallback(Callback):  # type: ignore[misc]
 
     def on_experiment_end(self, trials: list[Trial], **_: Any) -> None:
         # A restored sweep that had finished takes no step, and may still have rows to send.
-        self.on_step_begin(0, trials)
+        if self._trials is None:
+            self._join(trials)
         sweep, self._sweep = self._opened(trials), None
         _gathering.pop(id(trials), None)
+        sigterm, self._sigterm = self._sigterm, None
+        if sigterm and not sigterm.has_come:  # this last pass has no limit, and must not hold one
+            sigterm.release()
         if sweep:
             with sweep.guard("make the last pass"):
                 status = sweep.close()
                 for callback in (self, *self._followers):
                     callback.status = status
             _open.pop(trials[0].remote_experiment_path, None)
+        if sigterm:
+            sigterm.release()
 
     def _opened(self, trials: list[Trial]) -> Sweep | None:
         """`setup` is told no path, so the daemon starts when Tune has made the first trial."""
@@ -149,9 +171,12 @@ class SyncdCallback(Callback):  # type: ignore[misc]
             if abandoned := _open.pop(experiment, None):  # a KeyboardInterrupt skips the last hook
                 abandoned.abandon()
             place = place_of(trials[0].storage.storage_filesystem)
+            if place and self._is_new:
+                refuse_to_bury(place, trials[0])
             sweep = ClusterSweep(options, trials, place) if place else Sweep(options, trials)
             sweep.open()
             self._sweep = _open[experiment] = sweep
+            self._sigterm = Sigterm()
         return self._sweep
 
 

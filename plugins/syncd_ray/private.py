@@ -1,8 +1,9 @@
 """Every private name of Ray that syncd uses. Look here first when a new Ray breaks something.
 
-Each is imported only when it is needed, and the plain callback for Tune needs none.
+Each is imported only when it is needed.
 """
 
+from types import FrameType
 from typing import Any
 
 
@@ -23,6 +24,58 @@ def available_resources() -> dict[str, dict[str, float]]:
     from ray._private.state import available_resources_per_node
 
     return dict(available_resources_per_node())
+
+
+def is_rays_handler(handler: Any) -> bool:
+    """Whether `ray.init` has set this handler of a signal."""
+    return getattr(handler, "__module__", None) == "ray._private.worker"
+
+
+def is_tunes_loop(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "ray.tune.tune"
+
+
+def experiment_name_in(trial_state: dict[str, Any]) -> str | None:
+    """From a trial in Tune's state file. None if another Ray or another script pickled it."""
+    from ray import cloudpickle
+
+    try:
+        storage = cloudpickle.loads(bytes.fromhex(trial_state["storage"]["value"]))
+        return str(storage.experiment_dir_name)
+    except Exception:  # noqa: BLE001 - unpickling can raise anything
+        return None
+
+
+def replace_stopper(state: dict[str, Any], stoppers: list[Any], *, has_a_budget: bool) -> None:
+    """In Tune's state file, whose stopper counts and not the `Tuner`'s. The time spent stays."""
+    from ray import cloudpickle
+    from ray.tune.stopper import CombinedStopper, NoopStopper
+
+    pickled = state["runner_data"]["_stopper"]
+    if has_a_budget:
+        old = cloudpickle.loads(bytes.fromhex(pickled["value"]))
+        stoppers = [*stoppers, old._stoppers[-1] if isinstance(old, CombinedStopper) else old]
+    pickled["value"] = cloudpickle.dumps(CombinedStopper(NoopStopper(), *stoppers)).hex()
+
+
+class TunerParts:
+    """What a `Tuner` was made with."""
+
+    def __init__(self, tuner: Any) -> None:
+        self._inner = tuner._local_tuner
+        self.run_config = self._inner.get_run_config()
+        self.tune_config = self._inner._tune_config
+
+    @staticmethod
+    def is_here(tuner: Any) -> bool:
+        """Not so with Ray Client."""
+        return getattr(tuner, "_local_tuner", None) is not None
+
+    def pickled(self) -> bytes:
+        """As in `tuner.pkl`."""
+        from ray import cloudpickle
+
+        return bytes(cloudpickle.dumps(self._inner.__getstate__()))
 
 
 class KeyValues:

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING
 from ray.tune.experiment import Trial
 
 from syncd.base import Deadline
+from syncd.errors import UsageError
+from syncd_ray.cluster.driver_state import driver_state_of
 from syncd_ray.cluster.fallback import Fallback
 from syncd_ray.cluster.place import Place
 from syncd_ray.cluster.session import Session
 from syncd_ray.options import Options
+from syncd_ray.tune import identity
 from syncd_ray.tune.sweep import Sweep
 
 if TYPE_CHECKING:
@@ -101,6 +104,18 @@ class ClusterSweep(Sweep):
             fallback = Fallback(self._session, manager, str(trial), _directory_of(trial))
             self._fallbacks[trial.trial_id] = fallback
         return self._fallbacks[trial.trial_id]
+
+
+def refuse_to_bury(place: Place, first: Trial) -> None:
+    """For a new sweep. If it is refused, a later call in this process must not find its state."""
+    try:
+        identity.check_store(place.store, ())
+    except UsageError:
+        first.storage.syncer.wait()
+        driver = driver_state_of(place.store, first.experiment_dir_name)
+        for name in ("tuner.pkl", *(path.name for path in Path(first.local_path).parent.iterdir())):
+            driver.delete_state(name)
+        raise
 
 
 def _directory_of(trial: Trial) -> str:

@@ -1,8 +1,11 @@
 """Takes up what an earlier driver left of a sweep."""
 
+import contextlib
+import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from pyarrow import fs
 from ray.tune.experiment import Trial
@@ -20,6 +23,17 @@ def fetch_from_cloud(trial: Trial, directory: Path) -> None:
             continue
         (target if kind == fs.FileType.Directory else directory).mkdir(parents=True, exist_ok=True)
         fs.copy_files(source, str(target), source_filesystem=cloud)
+
+
+def rays_results(trial: Trial) -> Iterator[dict[str, Any]]:
+    """What Ray's own log has of a trial that began without the callback."""
+    storage, path = trial.storage.storage_filesystem, f"{trial.path}/result.json"
+    if storage.get_file_info(path).type == fs.FileType.File:
+        with storage.open_input_stream(path) as file:
+            lines = file.read().splitlines()
+        for line in lines:
+            with contextlib.suppress(ValueError):  # a killed driver may have left half a line
+                yield json.loads(line)
 
 
 class Forgotten:

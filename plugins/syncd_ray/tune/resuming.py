@@ -1,6 +1,5 @@
 """One call that serves the first node of a sweep and every later one."""
 
-import fnmatch
 import json
 import os
 import tempfile
@@ -13,11 +12,13 @@ from ray import tune
 import syncd
 from syncd.errors import UsageError
 from syncd.store import TEMPORARY_PREFIX, File, NoSnapshotError, Snapshot
+from syncd_ray import private
 from syncd_ray.callback import SyncdCallback, standing_in
 from syncd_ray.log import log
+from syncd_ray.tune import arguments
+from syncd_ray.tune.identity import Identity
 from syncd_ray.tune.moving import repoint_search
-
-_STATE_FILES = "experiment_state-*.json"
+from syncd_ray.tune.states import STATE_FILES, newest_of
 
 _Version = tuple[str, int]
 """The name and mtime of a state file. The name has the time at which its driver started."""
@@ -36,7 +37,8 @@ def restore_or_start(
 
     The arguments are those of `Tuner` and `Tuner.restore`. The experiment comes from the
     callback's store, unless `storage_path` has it as new or newer. A store that cannot be read
-    raises `SyncdError`, since to start afresh would double the runs.
+    raises `SyncdError`, since to start afresh would double the runs. So does one that holds another
+    sweep. A sweep that has begun takes `callbacks` and `stop`; any other change is warned of.
     """
     if not run_config.name:
         raise UsageError(
@@ -54,15 +56,16 @@ def restore_or_start(
         filesystem, path = fs.FileSystem.from_uri(experiment)
     store = next((each.to for each in ours if each.to), None)
     if store and isinstance(filesystem, fs.LocalFileSystem):
-        _bring_up_to_date(Path(path).resolve(), store)
+        _bring_up_to_date(Path(path).resolve(), run_config.name, store)
     if not _has_begun(filesystem, path):
+        run_config = arguments.remembering(run_config, param_space)
         return tune.Tuner(
             trainable, param_space=param_space, tune_config=tune_config, run_config=run_config
         )
     if isinstance(filesystem, fs.LocalFileSystem):
         repoint_search(Path(path))
     with standing_in(ours):
-        return tune.Tuner.restore(
+        tuner = tune.Tuner.restore(
             experiment,
             trainable,
             param_space=param_space,
@@ -70,19 +73,25 @@ def restore_or_start(
             resume_errored=resume_errored,
             restart_errored=restart_errored,
         )
+    if private.TunerParts.is_here(tuner):
+        arguments.Restored(tuner, filesystem, path).take(run_config, tune_config, param_space)
+    else:
+        log.warning("syncd: through Ray Client, the sweep goes on with the arguments that it had")
+    return tuner
 
 
 def _has_begun(filesystem: Any, path: str) -> bool:
     entries = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True))
-    return bool(fnmatch.filter((entry.base_name for entry in entries), _STATE_FILES))
+    return bool(newest_of(entry.base_name for entry in entries))
 
 
-def _bring_up_to_date(root: Path, url: str) -> None:
+def _bring_up_to_date(root: Path, name: str, url: str) -> None:
     with syncd.Store(url) as store:
         try:
             snapshot = store.snapshot()
         except NoSnapshotError:
             return
+        _check_name(root, name, url, snapshot)
         stored, local = _stored_version(snapshot), _local_version(root)
         if stored is None or (local and local >= stored):
             return
@@ -96,18 +105,27 @@ def _bring_up_to_date(root: Path, url: str) -> None:
         log.info("syncd: restored snapshot %d of %s to %s", snapshot.id, store.url, root)
 
 
+def _check_name(root: Path, name: str, url: str, snapshot: Snapshot) -> None:
+    stored = Identity.stored_in(snapshot)
+    if stored and stored.name not in (None, name):
+        newest = max(root.glob(STATE_FILES), default=None)
+        local = Identity.of(newest.read_bytes()) if newest else None
+        if not stored.is_in(root, local.trial_ids if local else ()):
+            raise stored.refusal(url, f"the sweep {name}")
+
+
 def _stored_version(snapshot: Snapshot) -> _Version | None:
     entries = snapshot.list()
-    names = fnmatch.filter(entries, _STATE_FILES)
-    if names and "tuner.pkl" in entries and isinstance(newest := entries[max(names)], File):
-        return max(names), newest.mtime_ns
+    name = newest_of(entries)
+    if name and "tuner.pkl" in entries and isinstance(newest := entries[name], File):
+        return name, newest.mtime_ns
     return None
 
 
 def _local_version(root: Path) -> _Version | None:
     """None too if the state is torn, as when the driver died while Ray was copying it."""
     try:
-        newest = max(root.glob(_STATE_FILES))
+        newest = max(root.glob(STATE_FILES))
         json.loads(newest.read_bytes())
         return newest.name, newest.stat().st_mtime_ns
     except (OSError, ValueError):

@@ -11,14 +11,15 @@ from pyarrow import fs
 from ray.tune.experiment import Trial
 
 import syncd
+from syncd.base import Deadline
 from syncd.capture import COMPLETE_MARKER
 from syncd.errors import UsageError
 from syncd.metrics import State
-from syncd_ray import summary
-from syncd_ray.files import TRIAL
+from syncd_ray import private, summary
+from syncd_ray.files import RESULTS, TRIAL
 from syncd_ray.log import Once, log
 from syncd_ray.options import Options, as_texts
-from syncd_ray.tune import earlier, moving
+from syncd_ray.tune import earlier, moving, states
 from syncd_ray.tune.recorder import Recorder
 from syncd_ray.tune.working_dirs import WorkingDirs
 
@@ -35,6 +36,7 @@ _STATES: Mapping[str, State] = {
 _ENDS = ("finished", "failed")
 _ENOUGH_TO_KEEP = 5
 _SECONDS_FOR_THE_FIRST_STATE = 5.0
+_SECONDS_TO_RETIRE_STATES = 10.0
 
 
 class Sweep:
@@ -54,6 +56,7 @@ class Sweep:
         self._announced: set[str] = set()
         self._marked: dict[str, str] = {}
         self._working_dirs: WorkingDirs | None = None
+        self._retirement: states.Retirement | None = None
         self._forgotten = earlier.Forgotten(self.root, trials)
         self.daemon = syncd.DaemonProcess(self.root, **self._daemon_options(first))
 
@@ -80,6 +83,8 @@ class Sweep:
             self.daemon.begin_attempt(self.root)  # Ray's state is this driver's from now on
         for recorder in self._watched.values():
             self.daemon.begin_attempt(recorder.directory)
+        if options.to and self.is_local:
+            self._retirement = states.Retirement(self.root, self._trials, options.to)
 
     def start(self, trial: Trial) -> None:
         with self.guard("record the start of a trial"):
@@ -139,6 +144,7 @@ class Sweep:
         self._close_working_dirs()
         grace = self.daemon.settings.grace if unfinished else self._options.upload_timeout
         log.info("syncd: making the last pass")
+        grace = self._retire_states(grace)
         problems = self._finish(grace)
         if lost := sum(r.results.lost + r.results.unwritten for r in self._recorders.values()):
             problems.append(f"{lost} results could not be written to disk")
@@ -150,6 +156,8 @@ class Sweep:
 
     def abandon(self) -> None:
         """End a sweep whose loop is gone, and that got no last hook."""
+        if self._retirement:
+            self._retirement.close(0)
         self.daemon.stop(self.daemon.settings.grace)
 
     @contextlib.contextmanager
@@ -174,6 +182,15 @@ class Sweep:
     def _finish(self, grace: float | None) -> list[str]:
         """For a subclass that has more to drain, before the last pass. Returns what is not safe."""
         return []
+
+    def _retire_states(self, grace: float | None) -> float | None:
+        """Returns what is left of the grace. If this fails, the next driver makes up for it."""
+        if not (self._retirement and self._retirement.is_pending):
+            return grace
+        deadline = Deadline(grace)
+        self.daemon.request_pass()
+        self._retirement.close(min(_SECONDS_TO_RETIRE_STATES, deadline.left / 3))
+        return None if grace is None else deadline.left
 
     def _daemon_options(self, first: Trial) -> dict[str, Any]:
         options = dict(self._options.daemon)
@@ -203,15 +220,31 @@ class Sweep:
             moving.repoint_checkpoint(trial, self.root)
         else:
             earlier.fetch_from_cloud(trial, directory)
+        if not (directory / TRIAL).exists() and _STATES[trial.status] not in _ENDS:
+            self._adopt(trial)
         if (directory / TRIAL).exists():
             self._recorder(trial).set_state(state := _STATES[trial.status])
             if state in _ENDS:
                 del self._watched[trial.trial_id]
 
+    def _adopt(self, trial: Trial) -> None:
+        """One that began without the callback. The daemon is about to go by our files alone."""
+        if not trial.last_result.get("training_iteration"):
+            return
+        if self.is_local:
+            for kept in private.CheckpointList(trial.run_metadata.checkpoint_manager).results:
+                if (path := self._directory(trial) / Path(kept.checkpoint.path).name).is_dir():
+                    self.mark(trial, path.name)
+        recorder = self._recorder(trial)
+        recorder.set_state("paused")
+        if not (recorder.directory / RESULTS).stat().st_size:
+            for result in earlier.rays_results(trial):
+                recorder.add(result)
+
     def _wait_for_rays_state(self) -> None:
         """Ray is copying it just now, and `Tuner.restore` refuses a snapshot without it."""
         deadline = time.monotonic() + _SECONDS_FOR_THE_FIRST_STATE
-        while not any(self.root.glob("experiment_state-*.json")) and time.monotonic() < deadline:
+        while not any(self.root.glob(states.STATE_FILES)) and time.monotonic() < deadline:
             time.sleep(0.01)
 
     def _donor(self, trial: Trial) -> Trial | None:

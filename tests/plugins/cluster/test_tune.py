@@ -216,7 +216,7 @@ class Fragile(Counter):
 
 
 def test_a_sweep_resumes_from_the_store_alone(tmp_path, nodes, store, local_dir, mlflow_project):
-    def fit():
+    def fit(start=syncd_ray.restore_or_start):
         callback = syncd_ray.SyncdCallback(track=mlflow_project.url, settle=0.2)
         config = run_config(
             store,
@@ -227,15 +227,16 @@ def test_a_sweep_resumes_from_the_store_alone(tmp_path, nodes, store, local_dir,
             sync_config=tune.SyncConfig(sync_artifacts=True),
         )
         space = {"rate": 1, "mended": str(tmp_path / "mended")}
-        results = syncd_ray.restore_or_start(
-            Fragile, param_space=space, run_config=config, resume_errored=True
-        ).fit()
+        resuming = {} if start is tune.Tuner else {"resume_errored": True}
+        results = start(Fragile, param_space=space, run_config=config, **resuming).fit()
         assert callback.status.is_safe, callback.status
         return results
 
     assert fit().errors
     shutil.rmtree(local_dir)
     tell(tmp_path, "mended")
+    with pytest.raises(syncd.SyncdError, match="holds the sweep"):
+        fit(tune.Tuner)
     (result,) = fit()
 
     assert not result.error

@@ -1,0 +1,155 @@
+"""Scripts that have changed since their sweep began, and ones that would replace a stored sweep."""
+
+import os
+import shutil
+import signal
+
+import pytest
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.stopper import MaximumIterationStopper
+
+import syncd
+import syncd_ray
+from syncd.errors import UsageError
+from syncd_ray.files import RESULTS
+from syncd_ray.tune.comparing import describe, differences
+from tests.plugins.ray.trainables import Counter, api
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), pytest.mark.usefixtures("local_ray")]
+
+
+class Tally(tune.Callback):
+    """Has a state, and may send the driver a signal."""
+
+    def __init__(self, signal_at=None, number=signal.SIGUSR1):
+        self.trained, self.earlier = [], []
+        self._signal_at, self._number = signal_at, number
+
+    def on_trial_result(self, result, **_):
+        self.trained.append(result["training_iteration"])
+        assert len(self.trained) < 30, "nothing stops it"
+        if result["training_iteration"] == self._signal_at:
+            os.kill(os.getpid(), self._number)
+
+    def get_state(self):
+        return {"trained": self.earlier + self.trained}
+
+    def set_state(self, state):
+        self.earlier = state["trained"]
+
+
+@pytest.fixture(autouse=True)
+def _handlers():
+    """Tune leaves its own behind."""
+    earlier = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGUSR1)}
+    yield
+    for number, handler in earlier.items():
+        signal.signal(number, handler)
+
+
+def snapshots_to(store):
+    return syncd_ray.SyncdCallback(store, settle=0.2)
+
+
+def tuner(disk, *callbacks, start=syncd_ray.restore_or_start, name="ppo", rate=1, **more):
+    keeping = api.CheckpointConfig(checkpoint_frequency=2, num_to_keep=more.pop("keep", 2))
+    tuning = more.pop("tuning", None)
+    config = api.RunConfig(
+        name=name,
+        storage_path=str(disk),
+        callbacks=list(callbacks),
+        checkpoint_config=keeping,
+        verbose=0,
+        **more,
+    )
+    return start(Counter, param_space={"rate": rate}, tune_config=tuning, run_config=config)
+
+
+def until(iteration):
+    return {"training_iteration": iteration}
+
+
+def newest(url):
+    with syncd.Store(url) as store:
+        return store.snapshots()[-1].id
+
+
+def test_a_stored_sweep_outlives_sigterm_and_other_sweeps(tmp_path):
+    store, first = tmp_path / "store", Tally(3, signal.SIGTERM)
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit):  # as from Ray's own handler
+        tuner(tmp_path / "a", first, callback := snapshots_to(store), stop=until(9)).fit()
+    assert callback.status.is_safe
+    assert signal.getsignal(signal.SIGTERM) is handler
+    before = newest(store)
+
+    with pytest.raises(UsageError, match="holds the sweep ppo, and the sweep sac"):
+        tuner(tmp_path / "b", snapshots_to(store), name="sac")
+    for disk in "ab":
+        with pytest.raises(UsageError, match=r'restore_or_start.*name="ppo"'):
+            tuner(tmp_path / disk, tally := Tally(), snapshots_to(store), start=tune.Tuner).fit()
+        assert not tally.trained
+    tuner(tmp_path / "c", stop=until(1)).fit()
+    with pytest.raises(UsageError, match="the other one in"):
+        tuner(tmp_path / "c", snapshots_to(store)).fit()
+    assert newest(store) == before
+
+    tuner(tmp_path / "b", last := Tally(), snapshots_to(store), stop=until(9)).fit()
+    assert first.trained == [1, 2, 3]
+    assert last.trained == [*range(3, 10)]
+    syncd.restore(store, copy := tmp_path / "copy")
+    assert len(list(copy.glob("experiment_state-*.json"))) == 1
+    assert sorted(path.read_text() for path in copy.glob("*/checkpoint_*/score")) == ["8.0", "9.0"]
+
+    shutil.move(copy, tmp_path / "renamed")
+    tuner(tmp_path, callback := snapshots_to(store), name="renamed").fit()
+    assert callback.status.is_safe
+
+
+def test_the_scripts_callbacks_and_stop_count_and_other_changes_are_named(tmp_path, rays_log):
+    store, budget = tmp_path / "store", {"time_budget_s": 600}
+    stopper, tuning = MaximumIterationStopper(5), tune.TuneConfig(**budget)
+    tuner(tmp_path, first := Tally(3), stop=stopper, tuning=tuning).fit()
+
+    callback, second = snapshots_to(store), Tally(7)
+    tuner(tmp_path, callback, second, stop=until(9), tuning=tune.TuneConfig(**budget)).fit()
+    assert second.earlier == first.trained
+    assert second.trained[-1] == 7
+    assert callback.status.is_safe
+    assert "cannot change" not in rays_log.text
+
+    changes = {"rate": 2, "keep": 3, "tuning": tune.TuneConfig(num_samples=2, **budget)}
+    tuner(tmp_path, third := Tally(), snapshots_to(store), stop=until(11), **changes).fit()
+    assert third.earlier == first.trained + second.trained
+    assert third.trained[-1] == 11
+    assert (
+        "cannot change run_config.checkpoint_config.num_to_keep, tune_config.num_samples, "
+        "param_space.rate, and" in rays_log.text
+    )
+    syncd.restore(store, copy := tmp_path / "copy")
+    (results,) = copy.glob(f"*/{RESULTS}")
+    assert len(results.read_text().splitlines()) == len(third.earlier + third.trained)
+    assert len(list(copy.glob("*/checkpoint_*"))) == 2
+
+    tuner(tmp_path, stop=until(20))
+    assert "trials that have ended (1 of 1)" in rays_log.text
+
+
+def test_the_state_of_another_sweep_in_the_directory_stays(tmp_path):
+    (other := tmp_path / "ppo" / "experiment_state-2020-01-01_00-00-00.json").parent.mkdir()
+    other.write_text('{"trial_data": []}')
+    tuner(tmp_path, snapshots_to(tmp_path / "store"), start=tune.Tuner, stop=until(2)).fit()
+    assert other.exists()
+
+
+def test_objects_differ_by_their_arguments():
+    def arguments(domain=tune.uniform, upper=2, longest=10):
+        return describe({"lr": domain(1, upper), "by": ASHAScheduler(max_t=longest), "o": object()})
+
+    def changed(**changes):
+        return list(differences("a", arguments(), arguments(**changes)))
+
+    assert changed() == []
+    assert changed(upper=3) == changed(domain=tune.loguniform) == ["a.lr"]
+    assert changed(longest=20) == ["a.by"]
