@@ -12,14 +12,13 @@ import msgspec
 import wandb
 
 from syncd.metrics import Checkpoint, Claim, Details, Receipt, Row, RowRefusedError, RunView
+from syncd_wandb.history import ATTEMPT, ROW, History
 from syncd_wandb.media import as_value
 from syncd_wandb.server import Server, is_failed_query
 
-# W&B makes no chart of a key that starts with an underscore.
-_ROW, _ATTEMPT, _RECORD = "_syncd_row", "_syncd_attempt", "_syncd"
-_RESERVED = frozenset({"", "_step", "_runtime", "_timestamp", "_wandb", _ROW, _ATTEMPT, _RECORD})
+_RECORD = "_syncd"
+_RESERVED = frozenset({"", "_step", "_runtime", "_timestamp", "_wandb", ROW, ATTEMPT, _RECORD})
 _LARGEST_ROW = 9_000_000  # the SDK silently drops a row of ten million bytes
-_POSITIONS_PER_PAGE = 10_000
 _WAIT_SECONDS = 30
 
 _SETTINGS = {
@@ -70,6 +69,7 @@ class Session:
         self._name = name
         self._details: Details | None = None
         self._record = _Record()
+        self._history = History()
         self._shown: Any = None
         self._run: Any = None
         self._directory: str | None = None
@@ -80,31 +80,21 @@ class Session:
 
     def inspect(self) -> RunView:
         self._shown = self._server.fetch(self.id)
+        self._history.see(self._shown)
         record = _record_of(self._shown)
         if not self.may_write():
             self._record = record
         state = self._shown.state
         return RunView(
             claim=record.claim,
-            length=int(self._shown.summary_metrics.get("_step", -1)) + 1,
+            length=self._history.length,
             ended=state if state in {"finished", "failed"} else None,
             fingerprint=record.fingerprint,
+            stored=self._history.stored,
         )
 
     def read_back(self, start: int) -> tuple[list[Receipt], int | None]:
-        """One page, and where the next one starts."""
-        length = self._shown.lastHistoryStep + 1
-        stop = min(start + _POSITIONS_PER_PAGE, length)
-        if stop <= start:
-            return [], None
-        scan = self._shown.scan_history(["_step", _ROW, _ATTEMPT], min_step=start, max_step=stop)
-        shown = {int(row["_step"]): row for row in scan if row.get(_ROW)}
-        receipts = [Receipt(int(r[_ROW], 16), p, int(r[_ATTEMPT])) for p, r in shown.items()]
-        if stop - 1 not in shown:
-            # Either the row is not ours, or it is not readable yet and must not be passed over.
-            last = self._shown.scan_history(min_step=stop - 1, max_step=stop)
-            receipts += [Receipt(None, stop - 1, 0) for row in last if not row.get(_ROW)]
-        return receipts, stop if stop < length else None
+        return self._history.read_back(start)
 
     def claim(self, claim: Claim) -> None:
         self._record.claim = claim
@@ -113,6 +103,8 @@ class Session:
         # Not through the SDK's run, which fixes its offsets when it opens, while the previous
         # sender may still be writing.
         shown = self._server.fetch(self.id)
+        earlier = _record_of(shown).claim
+        self._history.is_contested |= bool(earlier and earlier.sender != claim.sender)
         shown.config[_RECORD] = msgspec.to_builtins(self._record)
         shown.update()
 
@@ -126,8 +118,9 @@ class Session:
             run, axis = self._open(), _name(row.step_key)
             values |= {_name(key): as_value(media) for key, media in row.media.items()}
             self._plot_against(axis, values)
-            ours = {_ROW: f"{row.id:x}", _ATTEMPT: row.attempt, "_timestamp": row.time}
+            ours = {ROW: f"{row.id:x}", ATTEMPT: row.attempt, "_timestamp": row.time}
             run.log({axis: row.step} | values | ours, step=row.position, commit=True)
+            self._history.expect(row)
         return len(rows)
 
     def update(self, details: Details) -> None:

@@ -125,9 +125,16 @@ class RunView(Struct, frozen=True):
     ended: Literal["finished", "failed"] | None = None
     fingerprint: str = ""
 
+    stored: int = 0
+    """The position up to which the server surely has rows, even if it does not show them yet."""
+
 
 class Run(Protocol):
-    """One run of a tracker. Any method raises `RunLostError` if the run has been deleted."""
+    """One run of a tracker. Any method raises `RunLostError` if the run has been deleted.
+
+    It may have the attribute `set_aside`, a mapping from each part of a row or of the details that
+    the server has refused, such as "the param 'prompt'", to the server's cause.
+    """
 
     @property
     def id(self) -> str:

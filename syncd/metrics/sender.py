@@ -7,6 +7,7 @@ read back, exactly as on a new node, so recovery has one path and it is used all
 import contextlib
 import logging
 import time
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -33,7 +34,7 @@ from syncd.status import State
 
 log = logging.getLogger(__name__)
 
-_LONGEST_READ_LAG = 120.0
+_STALLS_PER_READ_LAG = 6
 _MOST_ROWS_IN_FLIGHT = 4000
 _SOON = 0.02
 _ENDS = ("finished", "failed")
@@ -55,6 +56,7 @@ class Sender:
         self.cursor = RunCursor(trial_journal, address_of(tracker, key))
         self.displaced = False
         self.refusal: str | None = None
+        self.set_aside: dict[str, str] = {}
         self.confirmed_at = 0.0
 
         self._key = key
@@ -76,6 +78,7 @@ class Sender:
         # Rows in flight: the last one, its number in the journal, and since when none has landed.
         self._flying: tuple[Row, int] | None = None
         self._waiting_since = 0.0
+        self._known_length = 0
 
     def __str__(self) -> str:
         return f"the run of {self.trial_journal.record.details.name} in {self.tracker.location}"
@@ -113,6 +116,18 @@ class Sender:
         due = self.confirmed_at + pace - time.monotonic()
         return max(_SOON, due) if self._expects_news() else pace
 
+    @property
+    def unsettled(self) -> str | None:
+        """Why rows wait, if the tracker has long known of some that it does not show."""
+        since = self._lagging_since
+        if since is None or time.monotonic() - since < self._timings.rows_stalled:
+            return None
+        hidden = self._view.length - self.cursor.saved.length
+        return (
+            f"it counts {hidden} more than it shows, and a second copy is not sent on "
+            "a guess; if that lasts, delete the run, and its successor gets every row"
+        )
+
     def look(self) -> bool:
         """Raise `RunLostError` if the idle run was deleted. False if another node has it now.
 
@@ -139,7 +154,7 @@ class Sender:
             if self.cursor.saved.run_id:
                 log.warning("%s was deleted; its successor %s gets every row", self, run.url)
             self.cursor.restart(run.id)
-            self._taken_over_at = None
+            self._taken_over_at = self._lagging_since = None
         self.cursor.change(url=run.url)
         self.trial_journal.reread_wanted |= (
             self.cursor.saved.rows < self.trial_journal.record.pruned
@@ -185,16 +200,17 @@ class Sender:
 
     def _confirm(self, run: Run) -> None:
         self._inspect(run)
-        before = self.cursor.saved.rows
+        before, shown = self.cursor.saved.rows, self.cursor.saved.length
         self.cursor.confirm(run.read_back(self.cursor.saved.length))
         self.confirmed_at, now = self._inspected_at, time.monotonic()
-        if self.cursor.saved.rows > before:
+        if self.cursor.saved.rows > before or self._view.length > self._known_length:
             self._waiting_since = now
+        self._known_length = self._view.length
         if self._flying and self.cursor.saved.rows >= self._flying[1]:
             self._flying = None
         if self._view.length <= self.cursor.saved.length:
             self._lagging_since = None
-        elif self._lagging_since is None:
+        elif self._lagging_since is None or self.cursor.saved.length > shown:
             self._lagging_since = now
         if (
             self._flying
@@ -205,9 +221,13 @@ class Sender:
             raise TrackerError(f"it does not show rows that were sent {seconds:.0f} s ago")
 
     def _is_lagging(self) -> bool:
-        """Whether the tracker has rows that it does not show yet, which ours might overwrite."""
-        since = self._lagging_since
-        return since is not None and time.monotonic() - since < _LONGEST_READ_LAG
+        """Whether the tracker has rows that it does not show yet, which ours might double."""
+        if (since := self._lagging_since) is None:
+            return False
+        if self._view.stored > self.cursor.saved.length:
+            return True
+        # Only the newest position speaks for them, and that can arrive without its rows.
+        return time.monotonic() - since < _STALLS_PER_READ_LAG * self._timings.rows_stalled
 
     def _source_is_agreed(self) -> bool:
         trial_journal, record = self.trial_journal, self.trial_journal.record
@@ -283,7 +303,16 @@ class Sender:
     def _write(self, run: Run) -> bool:
         if self._is_lagging() and not self._flying:
             return False
-        return self._update(run) or self._send(run) or self._note(run)
+        try:
+            return self._update(run) or self._send(run) or self._note(run)
+        finally:
+            self._show_set_aside(getattr(run, "set_aside", {}))
+
+    def _show_set_aside(self, causes: Mapping[str, str]) -> None:
+        for part in [part for part in causes if part not in self.set_aside]:
+            if len(self.set_aside) < _REFUSALS_LOGGED:
+                log.warning("%s refused %s, and gets the rest: %s", self, part, causes[part])
+            self.set_aside = {**self.set_aside, part: causes[part]}  # other threads read it
 
     def _update(self, run: Run) -> bool:
         details, now = self._details(), time.monotonic()
@@ -332,6 +361,11 @@ class Sender:
             start, attempt, begins = self._flying[0].position + 1, self._flying[0].attempt, False
         else:
             start = max(self.cursor.saved.length, self._view.length)
+            if self._lagging_since:
+                self._lagging_since = time.monotonic()
+                log.warning(
+                    "%s neither shows nor counts its newest rows, so it gets them again", self
+                )
             attempt = self.cursor.saved.attempt
             # A run that is ahead of the logs shows that the trial was restored to an older state.
             begins = attempt == 0 or not self.cursor.is_continued_here()

@@ -33,7 +33,7 @@ def status_of(route: Route) -> RunStatus:
         refused=refused,
         skipped_lines=record.skipped,
         displaced=sender.displaced,
-        error=route.error or sender.refusal,
+        error=_delay(route) or sender.refusal or _set_aside(sender.set_aside),
         first_step=record.first_step,
         last_step=record.last_step,
         state=record.state,
@@ -46,7 +46,9 @@ def problems_of(route: Route) -> list[str]:
         problems.append(
             f"{sender} refused {_rows(sender.cursor.refused)}, last at {sender.refusal}"
         )
-    cause = f": {route.error}" if route.error else ""
+    if refused := _set_aside(sender.set_aside):
+        problems.append(f"{sender} {refused}")
+    cause = f": {delay}" if (delay := _delay(route)) else ""
     if sender.displaced:
         cause = ": another node sends to it now"
     if sender.cursor.pending:
@@ -54,6 +56,18 @@ def problems_of(route: Route) -> list[str]:
     elif not route.idle_at and not sender.displaced:
         problems.append(f"{sender} may lack the trial's latest config, state or checkpoint{cause}")
     return problems
+
+
+def _delay(route: Route) -> str | None:
+    return route.error or (route.sender.unsettled if route.sender.cursor.pending else None)
+
+
+def _set_aside(causes: dict[str, str]) -> str | None:
+    if not causes:
+        return None
+    part, cause = next(iter(causes.items()))
+    more = f" and {len(causes) - 1} more" if len(causes) > 1 else ""
+    return f"refused {part}{more}: {cause}"
 
 
 def _rows(count: int) -> str:

@@ -4,12 +4,13 @@ import shutil
 import threading
 
 import pytest
+from msgspec.structs import replace
 
 from syncd.errors import TrackerError
 from syncd.metrics import TrackerDeniedError
 from syncd.metrics import routing as routing
 from syncd.metrics.readers.jsonl import JsonLinesReader
-from tests.support.memory_tracker import MemoryTracker
+from tests.support.memory_tracker import MemoryRun, MemoryTracker
 from tests.support.nodes import keep_lines, write_rows
 from tests.support.waiting import wait_for
 
@@ -86,6 +87,39 @@ def test_nothing_is_sent_while_the_tracker_hides_rows_that_it_has(node, log):
         memory.visible = 100
         assert second.sync()
     assert memory.series() == points
+
+
+def test_a_history_that_lags_for_long_doubles_nothing(node, log, monkeypatch):
+    memory, inspect = MemoryTracker(lag=0.01), MemoryRun.inspect
+    monkeypatch.setattr(
+        MemoryRun, "inspect", lambda run: replace(inspect(run), stored=len(run.rows))
+    )
+    memory.visible, points = 2, write_rows(log, range(5))
+    with node(memory, timings={"rows_stalled": 0.01}) as first:
+        first.scan()
+        wait_for(lambda: memory.requests.count("read_back") > 10)
+        assert "lacks 3 rows: it counts 3 more than it shows" in first.problems()[0]
+        points += write_rows(log, [5])
+        first.scan()
+        wait_for(lambda: memory.series() == points)
+        memory.visible = 100
+        assert first.sync()
+    assert memory.series() == points
+
+
+def test_a_summary_that_came_without_its_rows_blocks_nothing(node, log, monkeypatch, caplog):
+    memory, inspect = MemoryTracker(lag=0.01), MemoryRun.inspect
+
+    def with_summary(run):
+        view = inspect(run)
+        return replace(view, length=view.length and max(5, view.length), stored=len(run.rows))
+
+    monkeypatch.setattr(MemoryRun, "inspect", with_summary)
+    memory.loses, points = lambda row: 2 <= row.position < 5, write_rows(log, range(5))
+    with node(memory, timings={"rows_stalled": 0.05}) as first:
+        assert first.sync()
+    assert memory.series() == points
+    assert "neither shows nor counts" in caplog.text
 
 
 def test_a_refused_row_is_set_aside_and_offered_again_at_the_next_start(node, memory, log):

@@ -109,6 +109,25 @@ def test_stale_reads_lead_to_no_overwriting(wandb_project, quick_handover, log):
     assert wandb_project.series("loss") == points
 
 
+def test_rows_that_history_hides_are_not_sent_again(wandb_project, quick_handover, log):
+    wandb_project.control(read_lag=3600, count_lags=False)
+    points = write_rows(log, range(10))
+    with quick_handover(wandb_project.url) as first:
+        assert first.sync()
+
+    wandb_project.control(read_lag=0, hide=[3], hide_once=[5, 6, 9])
+    points += write_rows(log, [10])
+    timings = Timings(lease=0.2, rows_stalled=0.1)
+    with quick_handover(wandb_project.url, name="second", timings=timings) as second:
+        second.scan()
+        assert not second.drain(lambda: "counts 7 more than it shows" in str(second.problems()))
+        assert wandb_project.series("loss") == points[:10]
+    wandb_project.control(hide=[], hide_once=[3, 5, 6, 9])
+    with quick_handover(wandb_project.url, name="second") as restarted:
+        assert restarted.sync()
+    assert wandb_project.series("loss") == points
+
+
 def test_a_row_too_large_for_the_sdk_is_set_aside(wandb_project, node, log, monkeypatch):
     points = write_rows(log, [1])
     write_rows(log, [2], **{f"text{index}": "é" * 900 for index in range(1800)})
