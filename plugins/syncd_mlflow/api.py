@@ -32,6 +32,10 @@ class InvalidError(TrackerError):
     """Bad data, or a write to something deleted: MLflow has one code for both."""
 
 
+class UnclearError(TrackerError):
+    """A code that servers give both for an item that they cannot keep and for their own faults."""
+
+
 class MissingError(TrackerError):
     pass
 
@@ -48,6 +52,11 @@ def error_for(code: str, message: str) -> TrackerError:
         )
     kinds = {
         "INVALID_PARAMETER_VALUE": InvalidError,
+        "RESOURCE_LIMIT_EXCEEDED": InvalidError,
+        "QUOTA_EXCEEDED": InvalidError,
+        "BAD_REQUEST": UnclearError,
+        "INTERNAL_ERROR": UnclearError,
+        "HTTP 400": UnclearError,
         "RESOURCE_DOES_NOT_EXIST": MissingError,
         "RESOURCE_ALREADY_EXISTS": ExistsError,
     }

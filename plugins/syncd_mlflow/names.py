@@ -2,7 +2,11 @@
 
 import hashlib
 import re
+import unicodedata
+from collections.abc import Iterable
 from functools import lru_cache
+
+KEY = "syncd.id"
 
 _LONGEST = 250
 _ILLEGAL = re.compile(r"[^\w\-./ ]")
@@ -21,5 +25,27 @@ def legal_name(name: str, prefix: str = "") -> str:
     legal = prefix + ("/".join(parts).lstrip(".") or "_")
     if legal == prefix + name and len(legal) <= _LONGEST and not name.startswith(_OURS):
         return legal
+    return _with_hash(legal, name)
+
+
+def may_collide(name: str, others: Iterable[str]) -> bool:
+    """MySQL ignores case and accents, and the file store cannot keep `loss` beside `loss/aux`."""
+    ours = _folded(name)
+    return any(ours.startswith(path) or path.startswith(ours) for path in map(_folded, others))
+
+
+@lru_cache(maxsize=8192)
+def distinct_name(name: str) -> str:
+    """For a legal name that the server cannot keep beside another."""
+    return _with_hash(name.replace("/", "_"), name)
+
+
+@lru_cache(maxsize=8192)
+def _folded(name: str) -> str:
+    letters = unicodedata.normalize("NFKD", name.casefold().rstrip())
+    return "".join(letter for letter in letters if not unicodedata.combining(letter)) + "/"
+
+
+def _with_hash(legal: str, name: str) -> str:
     suffix = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:6]
     return f"{legal[: _LONGEST - 7]}-{suffix}"

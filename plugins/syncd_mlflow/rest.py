@@ -4,6 +4,7 @@ import configparser
 import json
 import math
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -129,7 +130,13 @@ class RestApi:
                 f"{self._uri} does not answer as an MLflow server does",
                 "check the address, and whether a login page stands before it",
             )
-        raise error_for(_CODES_OF_PROXIES.get(status, f"HTTP {status}"), response.reason)
+        cause = " ".join(re.sub(r"<[^>]*>", " ", response.text[:5000]).split())[:500]
+        if status == 403 and "host header" in cause.lower():
+            raise TrackerDeniedError(
+                f"MLflow does not answer to the host name in {self._uri}: {cause}",
+                "add the name to the server's --allowed-hosts",
+            )
+        raise error_for(_CODES_OF_PROXIES.get(status, f"HTTP {status}"), cause or response.reason)
 
 
 def _session() -> requests.Session:

@@ -21,9 +21,10 @@ from syncd.metrics import (
     RunLostError,
     RunView,
 )
-from syncd_mlflow.api import Api, InvalidError, MissingError, Point, RunData
+from syncd_mlflow.api import Api, MissingError, Point, RunData
 from syncd_mlflow.clock import Timetable
 from syncd_mlflow.names import legal_name
+from syncd_mlflow.writer import Writer
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +35,10 @@ ROW = "system/syncd/row"  # the value is the row's id, the step its position
 ATTEMPT = "system/syncd/attempt"  # logged with an attempt's first row, with that row's position
 _CLAIM, _TIMETABLE, _FINGERPRINT = "syncd.sender", "syncd.timetable", "syncd.fingerprint"
 
-_POINTS_PER_REQUEST = 1000
-_PAIRS_PER_REQUEST = 25  # of at most 5,000 characters, to stay below a megabyte
+# A new run gets these at once, so that a quota on tags cannot keep them out later.
+_UNSET = "-"
+RESERVED_TAGS = dict.fromkeys((_TIMETABLE, _FINGERPRINT), _UNSET)
+
 _LONGEST_VALUE = 5000
 _POINTS_PER_SEND = 10_000
 _ENDS: Mapping[str, Literal["finished", "failed"]] = {
@@ -59,15 +62,18 @@ class MlflowRun:
         self._timetable = Timetable()
         self._last_timestamp = 0
         self._last_attempt = 0
+        self._writer = Writer(api, data, self._refresh)
+        self.set_aside = self._writer.set_aside
 
     def inspect(self) -> RunView:
         self._refresh()
         self._claim = self._tag(_CLAIM, Claim)
+        fingerprint = self._data.tags.get(_FINGERPRINT, "")
         return RunView(
             claim=self._claim,
             length=self._length(),
             ended=_ENDS.get(self._data.status),
-            fingerprint=self._data.tags.get(_FINGERPRINT, ""),
+            fingerprint="" if fingerprint == _UNSET else fingerprint,
         )
 
     def read_back(self, start: int) -> Iterator[Receipt]:
@@ -80,7 +86,7 @@ class MlflowRun:
                 yield Receipt(int(point.value), point.step, begun[index - 1][1] if index else 1)
 
     def claim(self, claim: Claim) -> None:
-        self._log(tags=[(_CLAIM, _encode(claim))])
+        self._writer.log(tags=[(_CLAIM, _encode(claim))])
 
     def send(self, rows: Sequence[Row]) -> int:
         self._upload_media(rows[0])  # first, since a row that has arrived is never sent again
@@ -94,7 +100,7 @@ class MlflowRun:
         taken = 0
         while taken < len(rows):
             try:
-                taken += self._log_rows(groups[taken:])
+                taken += self._writer.log_rows(groups[taken:], ours=(ATTEMPT, ROW))
             except RowRefusedError:
                 if taken:
                     break
@@ -105,8 +111,7 @@ class MlflowRun:
 
     def update(self, details: Details) -> None:
         params, tags = self._config(details)
-        for start in range(0, len(params), _PAIRS_PER_REQUEST):
-            self._log(params=params[start : start + _PAIRS_PER_REQUEST])
+        self._writer.log_pairs("param", params)
         status = details.state.upper() if details.state in _ENDS.values() else "RUNNING"
         if status != self._data.status:
             self._api.set_status(self.id, status)
@@ -117,28 +122,33 @@ class MlflowRun:
             "mlflow.note.content": details.notes,
             "syncd.group": details.group,
             "syncd.state": details.state,
-            _FINGERPRINT: details.fingerprint,  # last, since it vouches for the rest
         }
         tags |= {key: value for key, value in named.items() if value}
-        changed = [(k, text(v)) for k, v in tags.items() if self._data.tags.get(k) != text(v)]
-        for start in range(0, len(changed), _PAIRS_PER_REQUEST):
-            self._log(tags=changed[start : start + _PAIRS_PER_REQUEST])
+        self._set_tags(tags)
+        if details.fingerprint:  # last, since it vouches for the rest
+            self._writer.log(tags=[(_FINGERPRINT, details.fingerprint)])
 
     def note(self, checkpoint: Checkpoint) -> None:
-        self._log(tags=[(legal_name(checkpoint.path, "syncd.checkpoint."), text(checkpoint.url))])
+        name = self._writer.name("tag", legal_name(checkpoint.path, "syncd.checkpoint."))
+        self._writer.log_pairs("tag", [(name, text(checkpoint.url))])
 
     def abandon(self) -> None:
         """Nothing is ever held back."""
+
+    def _set_tags(self, tags: Mapping[str, str]) -> None:
+        pairs = ((self._writer.name("tag", name), text(value)) for name, value in tags.items())
+        self._writer.log_pairs("tag", [(k, v) for k, v in pairs if self._data.tags.get(k) != v])
 
     def _config(self, details: Details) -> tuple[list[tuple[str, str]], dict[str, str]]:
         """A param can never change, so it keeps its first value and a tag has the current one."""
         params, tags = [], {}
         is_early = self._last_params and details.state not in _ENDS.values()
         for key, value in details.config.items():
-            first = self._data.params.get(legal_name(key))
-            tag = legal_name(key, "syncd.param.")
+            name = self._writer.name("param", legal_name(key))
+            first = self._data.params.get(name)
+            tag = self._writer.name("tag", legal_name(key, "syncd.param."))
             if first is None and not is_early:
-                params.append((legal_name(key), text(value)))
+                params.append((name, text(value)))
             if first not in (None, text(value)) or tag in self._data.tags or is_early:
                 tags[tag] = text(value)
         return params, tags
@@ -159,42 +169,12 @@ class MlflowRun:
             return rows
         if not self._timetable.covers(rows[0]):
             timetable = Timetable.of(rows, after=max(self._last_timestamp, self._timetable.last))
-            self._log(tags=[(_TIMETABLE, _encode(timetable))])
+            self._writer.log(tags=[(_TIMETABLE, _encode(timetable))])
             # Either we see a successor's claim now, or it will see our timetable.
             self._refresh()
             if self._tag(_CLAIM, Claim) != self._claim or self._timetable != timetable:
                 raise RunLostError("another node has begun to send to this run")
         return list(takewhile(self._timetable.covers, rows))
-
-    def _log_rows(self, groups: Sequence[Sequence[Point]]) -> int:
-        """Log as many whole rows as one request holds, and tell how many those were."""
-        count = size = 0
-        while count < len(groups) and size + len(groups[count]) <= _POINTS_PER_REQUEST:
-            count, size = count + 1, size + len(groups[count])
-        while True:
-            points = [point for group in groups[: count or 1] for point in group]
-            try:
-                # Only a row too wide for one request takes several. Its id comes last.
-                for start in range(0, len(points), _POINTS_PER_REQUEST):
-                    self._log(points=points[start : start + _POINTS_PER_REQUEST])
-            except InvalidError as error:
-                if count <= 1:
-                    raise RowRefusedError(error.problem) from error
-                count //= 2
-            else:
-                return count or 1
-
-    def _log(
-        self,
-        points: Sequence[Point] = (),
-        params: Sequence[tuple[str, str]] = (),
-        tags: Sequence[tuple[str, str]] = (),
-    ) -> None:
-        try:
-            self._api.log(self.id, points, params, tags)
-        except (InvalidError, MissingError):
-            self._refresh()  # a deleted run is refused with the same code as bad data
-            raise
 
     def _refresh(self) -> None:
         try:
@@ -203,6 +183,7 @@ class MlflowRun:
             raise RunLostError(f"the run {self.id} is gone") from error
         if self._data.deleted:
             raise RunLostError(f"the run {self.id} was deleted")
+        self._writer.see(self._data)
         self._timetable = self._tag(_TIMETABLE, Timetable) or Timetable()
         if newest := self._data.latest.get(ROW):
             self._last_timestamp = newest.timestamp

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 from syncd.errors import MissingExtraError, UsageError
 from syncd.metrics import TrackerDeniedError, TrackerUrl
 from syncd_mlflow.api import Api, ExistsError, MissingError, RunData
-from syncd_mlflow.run import ROW, MlflowRun, text
+from syncd_mlflow.names import KEY
+from syncd_mlflow.run import RESERVED_TAGS, ROW, MlflowRun, text
 
-_KEY = "syncd.id"
 _DATABASES = {"sqlite", "postgresql", "mysql", "mssql"}
 _SDK_ONLY_SETTINGS = ("MLFLOW_TRACKING_AUTH", "MLFLOW_TRACKING_AWS_SIGV4", "MLFLOW_WORKSPACE")
 
@@ -99,9 +99,9 @@ class MlflowTracker:
 
 def _elect(api: Api, experiment: str, key: str, name: str) -> RunData:
     """The server picks run ids, so a race or a lost reply makes several. All keep the same one."""
-    condition = f"tags.`{_KEY}` = '{key}'"
+    condition = f"tags.`{KEY}` = '{key}'"
     if not (runs := api.search_runs(experiment, condition)):
-        api.create_run(experiment, name, {_KEY: key})
+        api.create_run(experiment, name, {KEY: key, **RESERVED_TAGS})
         runs = api.search_runs(experiment, condition)
     if not runs:
         raise MissingError("MLflow does not list the run that it has just created")

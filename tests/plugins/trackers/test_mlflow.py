@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from syncd.errors import MissingExtraError, TrackerError
 from syncd.metrics import TrackerUrl, check_tracker, run_key, trainer_environment
 from syncd_mlflow import MlflowTracker
-from syncd_mlflow.names import legal_name
+from syncd_mlflow.names import distinct_name, legal_name
 from tests.support.nodes import EXPERIMENT, keep_lines, write_rows
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import wait_for
@@ -25,6 +25,10 @@ class Intercepting(FaultProxy):
 
     def forward(self, method, path, headers, body):
         return self.intercept(path, headers, body) or super().forward(method, path, headers, body)
+
+
+def refusal(code, message):
+    return 400, [], json.dumps({"error_code": code, "message": message}).encode()
 
 
 @pytest.mark.slow
@@ -122,10 +126,10 @@ class TestOnAServer:
     def test_a_row_that_the_server_refuses_blocks_no_other(self, mlflow_project, node, log):
         def refuse(path, headers, body):
             reply = b'{"error_code": "INVALID_PARAMETER_VALUE", "message": "no poison"}'
-            return (400, [], reply) if b"poison" in body else None
+            return (400, [], reply) if b'"value": 5.5' in body else None
 
         points = write_rows(log, range(5))
-        write_rows(log, [5], poison=1)
+        write_rows(log, [5])
         points += write_rows(log, range(6, 9))
         with (
             Intercepting(mlflow_project.server, refuse) as proxy,
@@ -134,6 +138,83 @@ class TestOnAServer:
             assert not first.sync()
             assert "refused 1 row, last at step 5" in first.problems()[0]
         assert mlflow_project.series("loss") == points
+
+    @pytest.mark.parametrize("code", ["INVALID_PARAMETER_VALUE", "BAD_REQUEST"])
+    def test_what_the_server_refuses_holds_up_nothing(self, mlflow_project, node, log, code):
+        def refuse(path, headers, body):
+            return refusal(code, "no poison") if b"poison" in body else None
+
+        log.with_name("config.json").write_text('{"lr": 1, "prompt": "poison", "tags": ["poison"]}')
+        points = write_rows(log, range(5), poison=1)
+        with (
+            Intercepting(mlflow_project.server, refuse) as proxy,
+            node(mlflow_project.url_at(proxy.url)) as first,
+        ):
+            first.note_checkpoint("a", "poison", "syncd://a/poison::store", None)
+            first.announce("a", "finished")
+            first.sync()
+            (problem,) = first.problems()
+            assert "refused the param 'prompt' and " in problem
+            assert problem.endswith("no poison")
+            assert first.run_status().error in problem
+        run = mlflow_project.run()
+        assert (run.series("loss"), run.config["lr"], run.state) == (points, "1", "finished")
+
+    @pytest.mark.parametrize(
+        ("key", "code"), [("Loss", "BAD_REQUEST"), ("loss/aux", "INTERNAL_ERROR")]
+    )
+    def test_a_key_that_collides_gets_one_other_name(self, mlflow_project, node, log, key, code):
+        def refuse(path, headers, body):
+            return refusal(code, "taken") if f'"{key}"'.encode() in body else None
+
+        log.with_name("config.json").write_text(json.dumps({"loss": "l2", key: "l1"}))
+        points = write_rows(log, range(3), **{key: 7})
+        with (
+            Intercepting(mlflow_project.server, refuse) as proxy,
+            node(mlflow_project.url_at(proxy.url)) as first,
+        ):
+            assert first.sync()
+            assert first.problems() == []
+        points += write_rows(log, [3], **{key: 7})
+        with node(mlflow_project.url, name="second") as second:
+            assert second.sync()
+        run, other = mlflow_project.run(), distinct_name(key)
+        assert (run.series("loss"), run.series(other)) == (points, [(n, 7) for n in range(4)])
+        assert run.config == {"loss": "l2", other: "l1"}
+
+    def test_a_failing_database_costs_no_key(self, mlflow_project, node, log):
+        failures = []
+
+        def fail(path, headers, body):
+            if "log-batch" in path and (failures or b"Loss" in body) and len(failures) < 3:
+                failures.append(body)
+                return refusal("BAD_REQUEST", "database is locked")
+            return None
+
+        points = write_rows(log, range(3), Loss=7, **{"loss/aux": 8})
+        with (
+            Intercepting(mlflow_project.server, fail) as proxy,
+            node(mlflow_project.url_at(proxy.url)) as first,
+        ):
+            assert first.sync()
+            assert first.problems() == []
+        run = mlflow_project.run()
+        assert run.series("loss") == points
+        assert [(row["Loss"], row["loss/aux"]) for row in run.rows] == [(7, 8)] * 3
+
+    @pytest.mark.parametrize(
+        ("status", "body", "told"),
+        [
+            (403, b"Invalid Host header - possible DNS rebinding", "rebinding.*--allowed-hosts"),
+            (502, b"<h1>no healthy upstream</h1>", "502: no healthy upstream"),
+        ],
+    )
+    def test_an_error_gives_the_servers_cause(self, mlflow_project, status, body, told):
+        with (
+            Intercepting(mlflow_project.server, lambda *_: (status, [], body)) as proxy,
+            pytest.raises(TrackerError, match=told),
+        ):
+            check_tracker(mlflow_project.url_at(proxy.url))
 
     def test_a_request_that_hangs_is_given_up(self, mlflow_project, node, log, monkeypatch):
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
