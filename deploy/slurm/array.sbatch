@@ -38,6 +38,8 @@ if [[ $ending ]]; then
     until wait; do :; done  # each signal cuts the wait short
 fi
 if [[ $ending == time-limit ]]; then
-    scontrol requeue "$SLURM_JOB_ID"  # SLURM itself requeues only after preemption or a node's failure
+    # SLURM itself requeues only after preemption or a node's failure. The last task's
+    # SLURM_JOB_ID is also that of the whole array, so the task is named by its index.
+    scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
 fi
 exit "$code"

@@ -57,32 +57,33 @@ def test_tasks_go_on_after_a_warning_or_a_requeue_but_not_after_scancel(
 
         job = login.run("sbatch", "--parsable", "array.sbatch").strip()
         wait_for(lambda: all(trainer.WAITING in output(task) for task in range(3)), timeout=180)
+        # The last task gets the warning, since its job id also names the whole array.
         if IS_FULL:  # SLURM looks at time limits only twice a minute
-            login.run("scontrol", "update", f"JobId={job}_0", "TimeLimit=2")
+            login.run("scontrol", "update", f"JobId={job}_2", "TimeLimit=2")
         else:
-            login.run("scancel", "--batch", "--signal=USR1", f"{job}_0")
+            login.run("scancel", "--batch", "--signal=USR1", f"{job}_2")
         login.run("scontrol", "requeue", f"{job}_1")  # as preemption does
-        login.run("scancel", f"{job}_2")
-        wait_for(lambda: sorted(queue()) == ["0:PENDING", "1:PENDING"], timeout=180)
+        login.run("scancel", f"{job}_0")
+        wait_for(lambda: sorted(queue()) == ["1:PENDING", "2:PENDING"], timeout=180)
 
         roots = list(node.writable["/tmp"].glob("syncd-job-*"))
         assert len(roots) == 3
         for root in roots:  # as if they went on on other nodes
             shutil.rmtree(root)
         admin = dataclasses.replace(login, user=0, group=0)
-        for task in (0, 1):  # or SLURM would let minutes pass
+        for task in (1, 2):  # or SLURM would let minutes pass
             admin.run("scontrol", "update", f"Job={job}_{task}", "TimeLimit=60", "StartTime=now+1")
         wait_for(lambda: not queue(), timeout=180)
         assert login.run("scontrol", "show", "job", job).count("JobState=COMPLETED") == 2
 
-    for task in (0, 1):
+    for task in (1, 2):
         assert re.search(r"resuming from .*/checkpoint-15", output(task))
         assert_whole_training_is_stored(store / name, f"lr-1e-{task}")
-    assert stored(store / name, "lr-1e-2/checkpoint-15/model.json")
+    assert stored(store / name, "lr-1e-0/checkpoint-15/model.json")
     assert [(run.state, steps_in(run)) for run in mlflow_project.runs()] == [
-        ("finished", EVERY_STEP),
-        ("finished", EVERY_STEP),
         ("paused", EVERY_STEP[: trainer.STOP]),
+        ("finished", EVERY_STEP),
+        ("finished", EVERY_STEP),
     ]
 
 
