@@ -52,11 +52,11 @@ def test_it_gets_ready_feeds_the_watchdog_and_stores_all_at_a_stop(
 ):
     name, run = tracker.name, new_volume(scratch)
     blanks = {"s3://BUCKET": s3_url, "http://MLFLOW_HOST:5000": tracker.server}
-    specifiers = {"%i": name, "%S": "/var/lib", "%d": "/run/credentials"}
+    specifiers = {"%i": name, "%S": "/var/lib", "%n": f"syncd@{name}.service"}
     settings = settings_of(read(UNIT, blanks | specifiers))
     root = {f"/srv/runs/{name}": new_volume(scratch)}
     keys = "[default]\naws_access_key_id = labuser\naws_secret_access_key = labsecret123\n"
-    credential = settings["LoadCredential"][0].partition(":")[0]
+    credential = f"syncd@{name}.service/" + settings["LoadCredential"][0].partition(":")[0]
     service = Machine(
         scratch,
         read_only=root
