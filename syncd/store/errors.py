@@ -35,5 +35,5 @@ class NewerFormatError(StoreError):
     def of(cls, subject: str, found: int, known: int) -> "NewerFormatError":
         return cls(
             f"{subject} has format version {found}, and this syncd reads up to version {known}",
-            "run: pip install --upgrade syncd",
+            "upgrade syncd from the source that you installed it from",
         )

@@ -17,12 +17,12 @@ log = logging.getLogger(__name__)
 _README = b"""\
 This is a syncd store: snapshots of the training directories of one experiment.
 
-    pip install syncd
     syncd snapshots STORE
     syncd restore STORE DIRECTORY
 
-STORE is the path or URL of the folder that holds this file. To read it without
-syncd, see docs/format.md in syncd's source.
+STORE is the path or URL of the folder that holds this file. Install syncd from its
+source, not by name from a package index. To read the store without syncd, see
+docs/format.md in that source.
 
 Do not delete, expire or archive objects here by age: the newest snapshot needs
 old packs. `syncd prune STORE` frees space safely. With versioning or soft
