@@ -191,7 +191,8 @@ class Job:
     def _drain(self, trials: CommandTrials) -> bool:
         is_paused = self._was_interrupted() or self._code in _CODES_OF_AN_INTERRUPTION
         state: State = "paused" if is_paused else "failed" if self._code else "finished"
-        for trial in trials.now():
+        # A paused command may yet log elsewhere, and nothing would end the root's run then.
+        for trial in trials.now() if is_paused else trials.at_the_end():
             self._daemon.announce(trial, state)
         status = self._daemon.stop(crashed=bool(self._code))
         if not self._ending and (left := subreaper.children_in_our_session()):
@@ -200,6 +201,8 @@ class Job:
                 "the command left pid %s running, whose files are synced no more", processes
             )
         status.write_to_log()
+        if state == "failed" and self._command:
+            log.error("the command failed with %d", self._code)
         return status.is_safe
 
     def _was_interrupted(self) -> bool:

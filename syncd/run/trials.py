@@ -25,6 +25,10 @@ class CommandTrials:
         self._known |= {trial for trial in self._with_runs() if self._has_changed(views[trial])}
         return sorted(t for t in self._known if t in views and not self._has_ended(views[t]))
 
+    def at_the_end(self) -> list[str]:
+        """A command that has written no log gets the root's run, to show how it ended."""
+        return self.now() or ([] if self._known else [""])
+
     def _with_runs(self) -> list[str]:
         root, name = self._settings.root, self._settings.trial
         return [

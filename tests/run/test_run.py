@@ -71,6 +71,16 @@ sys.exit(7)
     assert not any(b"hunter2" in data for data in picture(job.store).values() if data)
 
 
+@pytest.mark.parametrize(("code", "state"), [(0, "finished"), (3, "failed")])
+def test_a_job_that_logs_nothing_has_a_run_that_ends(job, mlflow_project, code, state):
+    result = job.run(
+        "sh", "-c", f"exit {code}", options=["--track", mlflow_project.url], expect=code
+    )
+    assert mlflow_project.run().state == state
+    last_words = "the command failed with 3" if code else "all is safe"
+    assert last_words in result.stderr.splitlines()[-1]
+
+
 def test_the_training_outlives_its_daemon(job):
     with job.running(
         "sh", "-c", f"echo ready; read word; echo $word > {job.root}/end", stdin=-1
