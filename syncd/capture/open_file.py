@@ -17,12 +17,30 @@ class ChangedError(NotReadyError):
         self.path = path
 
 
-class _Borrowed(int):
-    def __enter__(self) -> int:
+class _Shared:
+    """A descriptor that the last of its users closes. Unlike `dup`, that takes no system call."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self._users = 1
+        self._lock = threading.Lock()
+
+    def share(self) -> "_Shared":
+        with self._lock:
+            self._users += 1
         return self
 
+    def __enter__(self) -> int:
+        return self.number
+
     def __exit__(self, *_: object) -> None:
-        os.close(self)
+        self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                os.close(self.number)
 
 
 class OpenFile:
@@ -34,7 +52,7 @@ class OpenFile:
     def __init__(self, root: Root, path: str, descriptor: int) -> None:
         self.path = path
         self._root = root
-        self._descriptor: int | None = descriptor
+        self._descriptor: _Shared | None = _Shared(descriptor)
         self._lock = threading.Lock()
         self._abandoned: str | None = None
         status = os.fstat(descriptor)
@@ -59,14 +77,14 @@ class OpenFile:
         file.stamp, file.is_spooled = like._replace(size=file.size, mtime_ns=mtime_ns), True
         return file
 
-    def descriptor(self) -> "_Borrowed":
+    def descriptor(self) -> _Shared:
         """For a `with` block, during which no other thread closes the descriptor."""
         with self._lock:
             if self._abandoned:
                 raise NotReadyError(self._abandoned)
             try:
                 own = self._descriptor
-                return _Borrowed(self._root.open(self.path) if own is None else os.dup(own))
+                return own.share() if own else _Shared(self._root.open(self.path))
             except VanishedError:
                 raise ChangedError(self.path) from None
 
@@ -92,7 +110,7 @@ class OpenFile:
             if self._descriptor is None:
                 return 0
             try:
-                status = os.fstat(self._descriptor)
+                status = os.fstat(self._descriptor.number)
             except OSError:
                 return 0
         return status.st_size if status.st_nlink == 0 else 0
@@ -101,13 +119,13 @@ class OpenFile:
         """Read from a private copy from now on, and own its descriptor."""
         self.unpin()
         with self._lock:
-            self._descriptor, self.is_spooled = copy, True
+            self._descriptor, self.is_spooled = _Shared(copy), True
 
     def unpin(self) -> None:
         """Give up the descriptor. Reads then go by name, and fail once the file is gone."""
         with self._lock:
             if self._descriptor is not None:
-                os.close(self._descriptor)
+                self._descriptor.close()
                 self._descriptor = None
 
     def abandon(self, reason: str) -> None:

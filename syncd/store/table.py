@@ -28,6 +28,7 @@ class Table:
         self.recent = recent
         self._recent_keys = sorted(recent)
         self._directory: Page[Extent] | None = None if index else Page([], [])
+        self._last_read: tuple[int, Page[bytes]] = -1, Page([], [])
 
     def copy(self) -> "Table":
         return Table(self.pages, self.index, dict(self.recent))
@@ -70,9 +71,11 @@ class Table:
         position = bisect_right(self.directory().keys, key) - 1
         if position < 0:
             return None
-        page = self.page(position)
+        at, page = self._last_read  # lookups come in runs, and the shared cache takes a lock
+        if at != position:
+            self._last_read = _, page = position, self.page(position)
         row = bisect_left(page.keys, key)
-        return page.values[row] if page.keys[row : row + 1] == [key] else None
+        return page.values[row] if row < len(page.keys) and page.keys[row] == key else None
 
     def _scan_pages(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
         inside = _range(self.directory().keys, prefix)
