@@ -44,6 +44,10 @@ class ExistsError(TrackerError):
     pass
 
 
+class BusyError(TrackerError):
+    retry_after = 0.0
+
+
 def error_for(code: str, message: str) -> TrackerError:
     if code in {"UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED"}:
         return TrackerDeniedError(

@@ -15,7 +15,7 @@ import requests
 
 from syncd.errors import TrackerError
 from syncd.metrics import TrackerDeniedError
-from syncd_mlflow.api import Point, RunData, error_for
+from syncd_mlflow.api import BusyError, Point, RunData, error_for
 
 _CONNECT_SECONDS = 10
 _HISTORY_PAGE = 25_000
@@ -123,6 +123,10 @@ class RestApi:
         status = response.status_code
         if isinstance(answer, dict) and response.ok:
             return answer
+        if status in {429, 503} and (seconds := _pause_asked_for(response)):
+            busy = BusyError(f"MLflow answered HTTP {status}, and asks for a pause of {seconds} s")
+            busy.retry_after = seconds
+            raise busy
         if isinstance(answer, dict) and "error_code" in answer:
             raise error_for(answer["error_code"], str(answer.get("message", ""))[:500])
         if response.ok:
@@ -137,6 +141,11 @@ class RestApi:
                 "add the name to the server's --allowed-hosts",
             )
         raise error_for(_CODES_OF_PROXIES.get(status, f"HTTP {status}"), cause or response.reason)
+
+
+def _pause_asked_for(response: requests.Response) -> int:
+    asked = (response.headers.get(name, "") for name in ("Retry-After", "RateLimit-Reset"))
+    return next((int(seconds) for seconds in asked if seconds.isdecimal()), 0)
 
 
 def _session() -> requests.Session:

@@ -1,5 +1,7 @@
 """Which rows a W&B run has. Its history can lag or leave rows out, so its counts have a say."""
 
+import math
+import time
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
@@ -11,6 +13,8 @@ ROW, ATTEMPT = "_syncd_row", "_syncd_attempt"
 
 _POSITIONS_PER_PAGE = 10_000
 _HOLES_PER_PAGE = 8
+_POSITIONS_PER_QUERY = 1000
+_CONTESTED_SECONDS = 120
 
 
 class History:
@@ -18,9 +22,8 @@ class History:
         self.length = 0
         """The position after the summary's row, which may itself still be on its way."""
 
-        self.is_contested = False
-        """Another sender may still write, and its lines count like ours."""
-
+        self.queries = 0
+        self._contested_until = 0.0
         self._run: Any = None
         self._lines = 0
         self._gaps = 0  # positions that have no line, less lines that share a position
@@ -36,13 +39,17 @@ class History:
         self.length = int(run.summary_metrics.get("_step", -1)) + 1
         self._lines = int(run.historyLineCount or 0)
 
+    def take_over(self) -> None:
+        """The previous sender may still write for a while, and its lines count like ours."""
+        self._contested_until = time.monotonic() + _CONTESTED_SECONDS
+
     def expect(self, row: Row) -> None:
         self._sent[row.position] = Receipt(row.id, row.position, row.attempt)
 
     def read_back(self, start: int) -> tuple[list[Receipt], int | None]:
         """One page, and where the next one starts."""
         self._sent = {place: receipt for place, receipt in self._sent.items() if place >= start}
-        if self._sent and not self.is_contested:
+        if self._sent and time.monotonic() > self._contested_until:
             if counted := self._counted(start):
                 return counted, None
             if start >= max(self.length, self._lines + self._gaps):
@@ -101,6 +108,8 @@ class History:
     def _rows(self, places: range, *keys: str) -> Iterable[Any]:
         if not places:
             return ()
+        # The SDK first asks where the history ends and where it is kept.
+        self.queries += 2 + math.ceil(len(places) / _POSITIONS_PER_QUERY)
         scan = self._run.scan_history(["_step", *keys], min_step=places.start, max_step=places.stop)
         return list(scan)
 

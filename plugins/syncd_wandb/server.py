@@ -9,7 +9,7 @@ import wandb
 
 from syncd.errors import TrackerError
 from syncd.metrics import RunLostError, TrackerDeniedError
-from syncd_wandb.wire import Project
+from syncd_wandb.wire import BusyError, Project
 
 _REQUEST_SECONDS = 20
 _MOST_SUCCESSORS = 100
@@ -74,6 +74,8 @@ def translate(error: Exception) -> TrackerError:
             f"W&B refused the credentials: {_brief(error)}",
             "set WANDB_API_KEY to a key that may write to the project, or run `wandb login`",
         )
+    if _status(error) == 429 or "HTTP 429" in str(error):  # once retried, it is only in the text
+        return BusyError(f"W&B limits the rate of requests: {_brief(error)}")
     return TrackerError(f"W&B failed: {_brief(error)}")
 
 

@@ -93,8 +93,10 @@ class Session:
             stored=self._history.stored,
         )
 
-    def read_back(self, start: int) -> tuple[list[Receipt], int | None]:
-        return self._history.read_back(start)
+    def read_back(self, start: int) -> tuple[list[Receipt], int | None, int]:
+        """One page, where the next one starts, and how many queries that took."""
+        before = self._history.queries
+        return *self._history.read_back(start), self._history.queries - before
 
     def claim(self, claim: Claim) -> None:
         self._record.claim = claim
@@ -104,7 +106,8 @@ class Session:
         # sender may still be writing.
         shown = self._server.fetch(self.id)
         earlier = _record_of(shown).claim
-        self._history.is_contested |= bool(earlier and earlier.sender != claim.sender)
+        if earlier and earlier.sender != claim.sender:
+            self._history.take_over()
         shown.config[_RECORD] = msgspec.to_builtins(self._record)
         shown.update()
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,6 +23,7 @@ class WandbTracker:
     """`wandb://ENTITY/PROJECT?uri=SERVER&group=...&job_type=...&notes=...&tags=A,B`."""
 
     lag = 3.0
+    query_interval = 1.25  # W&B asks for a second, and the SDK makes some queries of its own
 
     def __init__(self, url: TrackerUrl, directory: Path) -> None:
         self._project = _project(url)
@@ -41,13 +42,14 @@ class WandbTracker:
         self._lock = threading.Lock()
         self._worker: Worker | None = None
         self._closed = False
+        self.queries = 0
 
     def check(self) -> None:
         self._live_worker().call(None, "check")
 
     def open(self, key: str, name: str) -> "WandbRun":
         worker = self._live_worker()
-        return WandbRun(worker, *worker.call(None, "open", key, name))
+        return WandbRun(worker, self._count, *worker.call(None, "open", key, name))
 
     def environment(self, run_id: str) -> Mapping[str, str]:
         return {
@@ -66,6 +68,10 @@ class WandbTracker:
                 worker.call(None, "close", timeout=_CLOSE_SECONDS)
             worker.kill()
 
+    def _count(self, queries: int) -> None:
+        with self._lock:
+            self.queries += queries
+
     def _live_worker(self) -> Worker:
         with self._lock:
             if self._closed:
@@ -81,18 +87,21 @@ class WandbTracker:
 class WandbRun:
     """Bound to one life of the worker, since rows that it had not sent die with it."""
 
-    def __init__(self, worker: Worker, run_id: str, url: str) -> None:
+    def __init__(self, worker: Worker, count: Callable[[int], None], run_id: str, url: str) -> None:
         self.id = run_id
         self.url = url
         self._worker = worker
+        self._count = count
 
     def inspect(self) -> RunView:
+        self._count(1)
         return msgspec.convert(self._worker.call(self.id, "inspect"), RunView)
 
     def read_back(self, start: int) -> Iterator[Receipt]:
         page: int | None = start
         while page is not None:
-            receipts, page = self._worker.call(self.id, "read_back", page)
+            receipts, page, queries = self._worker.call(self.id, "read_back", page)
+            self._count(queries)
             yield from msgspec.convert(receipts, list[Receipt])
 
     def claim(self, claim: Claim) -> None:

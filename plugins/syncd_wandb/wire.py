@@ -7,9 +7,14 @@ import msgspec
 from syncd.errors import TrackerError
 from syncd.metrics import RowRefusedError, RunLostError, TrackerDeniedError
 
+
+class BusyError(TrackerError):
+    retry_after = 2.0  # the SDK does not pass the server's headers on
+
+
 ERRORS = {
     kind.__name__: kind
-    for kind in (TrackerError, TrackerDeniedError, RunLostError, RowRefusedError)
+    for kind in (TrackerError, TrackerDeniedError, RunLostError, RowRefusedError, BusyError)
 }
 
 

@@ -15,7 +15,7 @@ from syncd.base import spawn
 from syncd.process import Parent
 from syncd_wandb.server import Server, is_core_dead, translate
 from syncd_wandb.session import Session
-from syncd_wandb.wire import Project, Reply, Request
+from syncd_wandb.wire import BusyError, Project, Reply, Request
 
 _MOST_OPEN_RUNS = 128
 _IDLE_SECONDS = 600.0
@@ -103,7 +103,8 @@ def _keep_house(runs: Runs) -> NoReturn:
         try:
             runs.rest_idle_runs()
         except Exception as error:  # noqa: BLE001 - a new worker starts with no run open
-            _end(f"cannot close an idle run: {error!r}")
+            if not isinstance(translate(error), BusyError):
+                _end(f"cannot close an idle run: {error!r}")
         if _memory(os.getpid()) > _MOST_MEMORY or _disk() > _MOST_DISK:
             _end("it grew too large")
 

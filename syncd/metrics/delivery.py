@@ -11,6 +11,7 @@ from syncd.base.schedule import Schedule
 from syncd.base.threads import repeat, spawn
 from syncd.base.timing import Timings
 from syncd.errors import SyncdError
+from syncd.metrics.budget import Budget
 from syncd.metrics.protocol import RunLostError, Tracker, TrackerDeniedError
 from syncd.metrics.sender import Sender
 from syncd.metrics.trial_journal import TrialJournal
@@ -18,6 +19,7 @@ from syncd.metrics.trial_journal import TrialJournal
 log = logging.getLogger(__name__)
 
 _THREADS = 4
+_LONGEST_PAUSE = 300.0
 
 
 @dataclass(eq=False)
@@ -34,6 +36,12 @@ class Route:
 
     denied_at: float = 0.0
     completions: int = 0
+
+    slot: float | None = None
+    """When the budget lets its next turn begin."""
+
+    is_under_way: bool = False
+    """Its last turn asked for another at once. A wait for the budget would outlast the lease."""
 
     look_due: bool = False
     handed_on: bool = False
@@ -52,6 +60,8 @@ class DeliveryWorkers:
         self._checked_at: dict[Route, float] = {}
         self._schedule: Schedule[Route] = Schedule()
         self._hurried_since: float | None = None
+        self._budget = Budget(tracker)
+        self._busy_until = 0.0
 
         # An outage is one event, however many runs meet it.
         self._failing: set[Route] = set()
@@ -104,8 +114,20 @@ class DeliveryWorkers:
 
     def _serve(self) -> None:
         while route := self._schedule.take():
-            wait = max(route.retry_at, self._resume_at) - time.monotonic()
-            self._schedule.done(route, wait if wait > 0 else self._turn(route))
+            wait = max(route.retry_at, self._resume_at, self._busy_until) - time.monotonic()
+            self._schedule.done(route, wait if wait > 0 else self._turn_within_budget(route))
+
+    def _turn_within_budget(self, route: Route) -> float | None:
+        hurried = self._hurried_since is not None  # a node that is about to go cannot wait
+        if not hurried and not route.is_under_way:
+            if route.slot is None:
+                route.slot = self._budget.reserve()
+            if (early := route.slot - time.monotonic()) > 0:
+                return early
+        wait = self._turn(route)
+        self._budget.settle(reserved=route.slot is not None, free=hurried)
+        route.slot, route.is_under_way = None, wait == 0
+        return wait
 
     def _turn(self, route: Route) -> float | None:
         sender, started = route.sender, time.monotonic()
@@ -116,7 +138,9 @@ class DeliveryWorkers:
                 route.handed_on = not sender.look()
             wait = sender.turn(self._hurried_since)
         except Exception as error:  # noqa: BLE001 - whatever a plugin raises, delivery goes on
-            sender.drop_run()
+            pause = min(getattr(error, "retry_after", 0.0), _LONGEST_PAUSE)
+            self._busy_until = max(self._busy_until, time.monotonic() + pause)
+            sender.recover(is_only_busy=pause > 0)
             if sender.trial_journal.journal.damaged:
                 self._on_request(sender.trial_journal)
             return None if self._schedule.closed else self._back_off(route, error)

@@ -1,8 +1,9 @@
 """What a tracker plugin implements. Trackers join through the entry-point group `syncd.trackers`.
 
 A plugin only translates and sends. It never retries or waits: it raises `TrackerError`, and the
-core decides when to ask again. Different runs are called from different threads, but one run is
-never called from two at once.
+core decides when to ask again, though not before the error's optional `retry_after` seconds are
+over. Different runs are called from different threads, but one run is never called from two at
+once.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -167,7 +168,11 @@ class Run(Protocol):
 
 
 class Tracker(Protocol):
-    """A place that keeps runs."""
+    """A place that keeps runs.
+
+    If its server limits queries, it may have the attributes `query_interval`, the seconds to leave
+    between them, and `queries`, how many it has made.
+    """
 
     lag: float
     """The usual most seconds from a write until the server has it; 0 if writes are acknowledged."""

@@ -65,6 +65,7 @@ class Sender:
         self._run: Run | None = None
         self._view = RunView()
         self._inspected_at = 0.0
+        self._is_writing = False
         self._takeovers = 0
         self._said_displaced = False
         self._quiet_until = 0.0
@@ -88,6 +89,7 @@ class Sender:
 
         `hurried_since` is the monotonic time since which someone waits for a fresh answer.
         """
+        self._is_writing = False
         run = self._run or self._open()
         hurried = hurried_since is not None or self.trial_journal.record.state in _ENDS
         pace = (
@@ -111,6 +113,7 @@ class Sender:
             wait_to_return = self._ownership.may_return_in()
             if wait_to_return != 0:
                 return wait_to_return and min(wait_to_return, pace)
+        self._is_writing = True
         if self._secure(run) or self._write(run):
             return 0.0
         due = self.confirmed_at + pace - time.monotonic()
@@ -141,7 +144,11 @@ class Sender:
             return True  # the run lacks nothing, so an outage is not yet a problem
         return claim == self._view.claim or self._ownership.holds(claim)
 
-    def drop_run(self) -> None:
+    def recover(self, *, is_only_busy: bool) -> None:
+        """Follows a failed turn. A read that a busy server put off casts no doubt on any write."""
+        if is_only_busy and not self._is_writing:
+            self.confirmed_at = 0.0
+            return
         run, self._run, self._flying, self._told = self._run, None, None, ("", 0.0)
         self._view = RunView()
         if run:

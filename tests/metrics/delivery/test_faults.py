@@ -1,7 +1,9 @@
 """Trackers that fail, and a journal that does."""
 
+import itertools
 import shutil
 import threading
+import time
 
 import pytest
 from msgspec.structs import replace
@@ -120,6 +122,31 @@ def test_a_summary_that_came_without_its_rows_blocks_nothing(node, log, monkeypa
         assert first.sync()
     assert memory.series() == points
     assert "neither shows nor counts" in caplog.text
+
+
+def test_all_runs_share_one_budget_of_queries(node, log):
+    memory, asked = MemoryTracker(lag=0.01), []
+    memory.query_interval, memory.queries = 0.01, 0
+
+    def count(name):
+        if name == "inspect":
+            asked.append(time.monotonic())
+            memory.queries = len(asked)
+
+    def train():
+        step = next(steps)
+        for trial in range(8):
+            write_rows(log.parents[1] / f"t{trial}" / log.name, [step])
+        first.scan()
+        return len(asked) > 200
+
+    memory.on_request, steps = count, itertools.count()
+    with node(memory, timings={"lease": 0.02, "confirm": 0.02}) as first:
+        wait_for(train)
+        assert asked[200] - asked[50] > 120 * memory.query_interval
+        assert all(run.series() for run in memory.runs)
+        assert first.sync()
+    assert [len(run.rows) for run in memory.runs] == [next(steps)] * 8
 
 
 def test_a_refused_row_is_set_aside_and_offered_again_at_the_next_start(node, memory, log):

@@ -1,6 +1,7 @@
 import base64
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -215,6 +216,21 @@ class TestOnAServer:
             pytest.raises(TrackerError, match=told),
         ):
             check_tracker(mlflow_project.url_at(proxy.url))
+
+    def test_a_pause_that_the_server_asks_for_is_kept(self, mlflow_project, node, log):
+        asked = []
+
+        def limit(*_):
+            asked.append(time.monotonic())
+            return (429, [("Retry-After", "1")], b"") if len(asked) == 1 else None
+
+        write_rows(log, range(3))
+        with (
+            Intercepting(mlflow_project.server, limit) as proxy,
+            node(mlflow_project.url_at(proxy.url)) as first,
+        ):
+            assert first.sync()
+        assert asked[1] - asked[0] >= 1
 
     def test_a_request_that_hangs_is_given_up(self, mlflow_project, node, log, monkeypatch):
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")

@@ -15,6 +15,7 @@ from syncd.metrics import Experiment, check_tracker, run_key, trainer_environmen
 from syncd_wandb import supervisor
 from syncd_wandb.wire import Project
 from tests.support.nodes import EXPERIMENT, keep_lines, write_rows
+from tests.support.proxy import FaultProxy
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -117,14 +118,32 @@ def test_rows_that_history_hides_are_not_sent_again(wandb_project, quick_handove
 
     wandb_project.control(read_lag=0, hide=[3], hide_once=[5, 6, 9])
     points += write_rows(log, [10])
-    timings = Timings(lease=0.2, rows_stalled=0.1)
+    timings = Timings(lease=0.2, rows_stalled=0.1, confirm=0.2)
     with quick_handover(wandb_project.url, name="second", timings=timings) as second:
         second.scan()
-        assert not second.drain(lambda: "counts 7 more than it shows" in str(second.problems()))
+        wait_for(lambda: "counts 7 more than it shows" in str(second.problems()))
         assert wandb_project.series("loss") == points[:10]
     wandb_project.control(hide=[], hide_once=[3, 5, 6, 9])
     with quick_handover(wandb_project.url, name="second") as restarted:
         assert restarted.sync()
+    assert wandb_project.series("loss") == points
+
+
+def test_a_rate_limit_on_reads_keeps_the_worker(wandb_project, node, log):
+    points, timings = write_rows(log, range(3)), Timings(confirm=0.5)
+    with (
+        FaultProxy(wandb_project.server) as proxy,
+        node(wandb_project.url_at(proxy.url), timings=timings) as first,
+    ):
+        assert first.sync()
+        before = worker()
+        proxy.fail(429, only=lambda request: "graphql" in request.path)
+        points += write_rows(log, [3])
+        first.scan()
+        wait_for(lambda: "limits the rate" in str(first.problems()))
+        proxy.fail(None)
+        assert first.sync()
+        assert worker() == before
     assert wandb_project.series("loss") == points
 
 
