@@ -136,6 +136,14 @@ def test_the_scripts_callbacks_and_stop_count_and_other_changes_are_named(tmp_pa
     assert "trials that have ended (1 of 1)" in rays_log.text
 
 
+def test_a_function_replaces_the_limits_also_of_trials_yet_to_be_made(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")
+    tuning = tune.TuneConfig(num_samples=3, max_concurrent_trials=1, reuse_actors=True)
+    tuner(tmp_path, Tally(1), stop=until(2), tuning=tuning).fit()
+    results = tuner(tmp_path, Tally(), stop=lambda _, result: result["score"] >= 4).fit()
+    assert [result.metrics["score"] for result in results] == [4, 4, 4]
+
+
 def test_the_state_of_another_sweep_in_the_directory_stays(tmp_path):
     (other := tmp_path / "ppo" / "experiment_state-2020-01-01_00-00-00.json").parent.mkdir()
     other.write_text('{"trial_data": []}')
