@@ -1,8 +1,8 @@
 """What capture knows of a trial, in the form that the metrics pipeline takes."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,3 +44,6 @@ class Trial:
 
     named: bool = False
     """The user gave `name`, so it identifies the trial whatever its files say."""
+
+    is_kept_above: Callable[[str], bool] = field(default=lambda _: True, compare=False, repr=False)
+    """Whether the user's patterns keep a file of this name in the directory above."""

@@ -1,5 +1,6 @@
 """The daemon: it starts the two pipelines, passes news between them, and ends them in time."""
 
+import dataclasses
 import logging
 import os
 import threading
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Self, get_args
 
 from msgspec.structs import replace
 
-from syncd.base.paths import join
+from syncd.base.paths import join, parent_of
 from syncd.base.threads import POLL_SECONDS, repeat, spawn, wait_until
 from syncd.base.timing import Deadline
 from syncd.capture.checkpoints.endings import Ending
@@ -301,9 +302,14 @@ class Daemon:
             self._metrics.forget(self._name(directory))
             self._links.pop(self._name(directory), None)
         elif self.settings.track:
-            self._metrics.observe(view.as_trial(self.settings.root, self.settings.trial))
+            trial = view.as_trial(self.settings.root, self.settings.trial)
+            is_kept = partial(self._is_kept, parent_of(directory))
+            self._metrics.observe(dataclasses.replace(trial, is_kept_above=is_kept))
         if self._snapshots:
             self._snapshots.wake()
+
+    def _is_kept(self, directory: str, name: str) -> bool:
+        return not self._scanner.root.exclusions.reason(join(directory, name), is_directory=False)
 
     def _on_checkpoint(self, trial: str, path: str, step: int | None) -> None:
         assert self._snapshots

@@ -154,7 +154,7 @@ def _further_configs(trial: Trial, *, has_config: bool) -> list[Config]:
 def _configs_above(trial: Trial) -> Iterator[Config]:
     if trial.named or not trial.name:  # what is above may be outside the root
         return
-    for name in _NEARBY_NAMES:
+    for name in filter(trial.is_kept_above, _NEARBY_NAMES):
         path = trial.directory.parent / name
         with contextlib.suppress(OSError):
             if stat.S_ISREG((status := path.lstat()).st_mode):
