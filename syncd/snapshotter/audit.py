@@ -28,6 +28,7 @@ class Audit:
         self._known = index.last_commit()
         self._refreshed_at = time.monotonic()
         self._has_asked = self._has_read_rows = False
+        self._failures = writer.failures
         self._rolled_back: list[str] = []
         self._damaged: list[str] = []
 
@@ -43,6 +44,11 @@ class Audit:
             for cause, paths in losses.items()
             if paths
         ]
+
+    @property
+    def is_due(self) -> bool:
+        """The store has failed since it was last asked, and an outage may have cost it packs."""
+        return self._writer.failures != self._failures
 
     def freshen(self, *, has_failed: bool) -> None:
         """Others may have pruned the snapshot that we know."""
@@ -64,6 +70,7 @@ class Audit:
         if not is_urgent or len(writer.head.packs()) <= _MOST_PACKS_IN_A_GRACE:
             writer.look_for_lost_packs()
         self._has_asked, self._refreshed_at = True, time.monotonic()
+        self._failures = writer.failures
         if missing := len(writer.lost) - before:
             log.warning("the store has lost %s; sending again what is here", count(missing, "pack"))
         return bool(missing)

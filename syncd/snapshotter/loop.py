@@ -252,6 +252,8 @@ class Loop:
             self._committed += len(tasks) + (self._uploads.stored.snapshot is not stored.snapshot)
             if self._uploads.ranks:
                 self._uploads.ranks.follow_up()
+            if tasks and self.audit.is_due and not self._grace.is_set:
+                self._requests.wants_an_audit = self._requests.wants_a_pass = True
             self._commit_error = None
         except SyncdError as error:
             self._commit_error = error

@@ -12,7 +12,8 @@ from syncd.base.timing import Backoff
 from syncd.config.units import KIB
 from syncd.errors import StoreError
 from syncd.store import format as layout
-from syncd.store.backends import Backend, Listed
+from syncd.store.backends import Listed
+from syncd.store.backends.retrying import RetryingBackend
 from syncd.store.draft import Draft
 from syncd.store.errors import DamageError, NoSnapshotError, RolledBackError
 from syncd.store.format import Manifest
@@ -33,7 +34,7 @@ _LONGEST_PAUSE = 4
 
 
 class History:
-    def __init__(self, backend: Backend, url: str, limits: Limits) -> None:
+    def __init__(self, backend: RetryingBackend, url: str, limits: Limits) -> None:
         self.backend = backend
         self.url = url
         self.limits = limits
@@ -146,7 +147,8 @@ class History:
                 continue  # we slept, and the pages of that head have been pruned
             offer()
             attempted = time.monotonic()
-            created = self.backend.create(object_name(draft.id), data)
+            # A store can come out of an outage in an older state, without the draft's parent.
+            created = self.backend.create(object_name(draft.id), data, recheck=self.refresh)
             snapshot = Snapshot(self.pages, manifest)
             if not created and losses:
                 # Racing at once would have the same crowd collide again.

@@ -55,6 +55,11 @@ class Writer:
         """The newest snapshot that is known without a request. Its id is 0 in an empty store."""
         return self._history.head
 
+    @property
+    def failures(self) -> int:
+        """Requests that have failed so far, even if they went through when repeated."""
+        return self._history.backend.failures
+
     def refresh(self) -> Snapshot:
         return self._history.refresh()
 

@@ -12,6 +12,7 @@ from syncd.errors import StoreError
 from syncd.store.backends.local import LocalBackend
 from tests.support.command import picture, syncd
 from tests.support.node import save_huggingface, write
+from tests.support.waiting import wait_for
 
 
 def packs(node):
@@ -143,3 +144,50 @@ def test_a_format_file_that_was_spoilt_is_not_safe(make_node):
     node.sync()
     assert not node.status.is_safe
     assert "format.json" in node.status.problems[0]
+
+
+def during_the_next_commit(monkeypatch, mishap):
+    """The store drops the request that creates a snapshot, and something befalls it meanwhile."""
+    create, mishaps = LocalBackend.create, [mishap]
+
+    def fail_once(backend, name, data):
+        if name.startswith("snapshots/") and mishaps:
+            mishaps.pop()()
+            raise ConnectionResetError
+        return create(backend, name, data)
+
+    monkeypatch.setattr(LocalBackend, "create", fail_once)
+
+
+def test_no_snapshot_builds_on_one_that_an_outage_took(node, tmp_path, monkeypatch):
+    save(node, 1)
+    shutil.copytree(node.store, tmp_path / "backup")
+    save(node, 2)
+
+    def put_back():
+        shutil.rmtree(node.store)
+        shutil.copytree(tmp_path / "backup", node.store)
+
+    during_the_next_commit(monkeypatch, put_back)
+    save(node, 3)
+    with Store(node.store) as store:
+        assert store.verify(data=True).damaged == {}
+    assert node.stored() == picture(node.root)
+
+
+def test_packs_that_an_outage_took_are_sent_again_without_a_flush(make_node, monkeypatch):
+    node = make_node(once=False, interval=0.5)
+    save(node, 1)
+    before, taken = packs(node), []
+
+    def lose_the_new_packs():
+        taken.extend(pack.unlink() for pack in packs(node) - before)
+
+    during_the_next_commit(monkeypatch, lose_the_new_packs)
+    write(node / "t/notes.txt")
+
+    def is_mended():
+        with Store(node.store) as store:
+            return taken and store.snapshot().has("t/notes.txt") and is_sound(node)
+
+    wait_for(is_mended)

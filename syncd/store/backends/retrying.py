@@ -23,6 +23,8 @@ class RetryingBackend:
 
     def __init__(self, inner: Backend, url: str, limits: Limits) -> None:
         self.creates_atomically = inner.creates_atomically
+        self.failures = 0
+        """Tries that have failed, also those that a later try made good."""
         self._inner = inner
         self._url = url.rstrip("/")
         self._limits = limits
@@ -44,8 +46,9 @@ class RetryingBackend:
     def write(self, name: str, data: bytes) -> None:
         self._repeat("write", name, lambda: self._inner.write(name, data))
 
-    def create(self, name: str, data: bytes) -> bool:
-        return self._repeat("create", name, lambda: self._inner.create(name, data))
+    def create(self, name: str, data: bytes, recheck: Callable[[], object] = object) -> bool:
+        """`recheck` runs before each further try, and ends them by raising a StoreError."""
+        return self._repeat("create", name, lambda: self._inner.create(name, data), recheck)
 
     def list(self, folder: str, after: str = "") -> list[Listed]:
         return self._repeat("list", folder, lambda: self._inner.list(folder, after))
@@ -56,11 +59,18 @@ class RetryingBackend:
     def close(self) -> None:
         self._inner.close()
 
-    def _repeat(self, verb: str, name: str, attempt: Callable[[], Result]) -> Result:
+    def _repeat(
+        self,
+        verb: str,
+        name: str,
+        attempt: Callable[[], Result],
+        recheck: Callable[[], object] = object,
+    ) -> Result:
         import tenacity
 
         def is_worth_repeating(state: tenacity.RetryCallState) -> bool:
             error = state.outcome.exception() if state.outcome else None
+            self.failures += error is not None
             if verb == "write":
                 _release_frames(error)
             if isinstance(error, DeniedError) and state.attempt_number == 1:
@@ -78,10 +88,13 @@ class RetryingBackend:
                 limits.patience if self._has_answered else limits.first_patience
             ),
             wait=lambda state: _RETRIES.pause(state.attempt_number),
+            before=lambda state: recheck() if state.attempt_number > 1 else None,  # type: ignore[arg-type]
             reraise=True,
         )
         try:
             result = repeat(attempt)
+        except StoreError:
+            raise
         except Exception as error:
             problem = f"cannot {verb} {self._url}/{name}: {_describe(error)}"
             if isinstance(error, RefusedError):
