@@ -176,7 +176,7 @@ def test_no_snapshot_builds_on_one_that_an_outage_took(node, tmp_path, monkeypat
 
 
 def test_packs_that_an_outage_took_are_sent_again_without_a_flush(make_node, monkeypatch):
-    node = make_node(once=False, interval=0.5)
+    node = make_node(once=False, interval=12)  # so that no prune finds the loss first
     save(node, 1)
     before, taken = packs(node), []
 
@@ -184,10 +184,10 @@ def test_packs_that_an_outage_took_are_sent_again_without_a_flush(make_node, mon
         taken.extend(pack.unlink() for pack in packs(node) - before)
 
     during_the_next_commit(monkeypatch, lose_the_new_packs)
-    write(node / "t/notes.txt")
+    save_huggingface(node / "t/checkpoint-2", os.urandom(100_000))
 
     def is_mended():
         with Store(node.store) as store:
-            return taken and store.snapshot().has("t/notes.txt") and is_sound(node)
+            return taken and store.snapshot().has("t/checkpoint-2") and is_sound(node)
 
     wait_for(is_mended)
