@@ -36,6 +36,10 @@ class UnclearError(TrackerError):
     """A code that servers give both for an item that they cannot keep and for their own faults."""
 
 
+class InternalError(UnclearError):
+    """The server's own fault, unless the file store has met a name that it cannot keep."""
+
+
 class MissingError(TrackerError):
     pass
 
@@ -59,7 +63,7 @@ def error_for(code: str, message: str) -> TrackerError:
         "RESOURCE_LIMIT_EXCEEDED": InvalidError,
         "QUOTA_EXCEEDED": InvalidError,
         "BAD_REQUEST": UnclearError,
-        "INTERNAL_ERROR": UnclearError,
+        "INTERNAL_ERROR": InternalError,
         "HTTP 400": UnclearError,
         "RESOURCE_DOES_NOT_EXIST": MissingError,
         "RESOURCE_ALREADY_EXISTS": ExistsError,

@@ -6,7 +6,15 @@ from typing import Literal
 
 from syncd.errors import TrackerError
 from syncd.metrics import RowRefusedError
-from syncd_mlflow.api import Api, InvalidError, MissingError, Point, RunData, UnclearError
+from syncd_mlflow.api import (
+    Api,
+    InternalError,
+    InvalidError,
+    MissingError,
+    Point,
+    RunData,
+    UnclearError,
+)
 from syncd_mlflow.names import KEY, distinct_name, may_collide
 
 Pair = tuple[str, str]
@@ -138,6 +146,8 @@ class Writer:
 
     def _offer_point(self, point: Point) -> dict[Point, str]:
         refusal = self._offer("metric", point.key, lambda key: self.log([point._replace(key=key)]))
+        if isinstance(refusal, InternalError):  # it may pass, and a value set aside is lost
+            raise TrackerError(refusal.problem) from refusal
         return {point: refusal.problem} if refusal else {}
 
     def _offer(self, kind: str, name: str, write: Callable[[str], None]) -> TrackerError | None:

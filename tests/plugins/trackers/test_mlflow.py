@@ -183,6 +183,24 @@ class TestOnAServer:
         assert (run.series("loss"), run.series(other)) == (points, [(n, 7) for n in range(4)])
         assert run.config == {"loss": "l2", other: "l1"}
 
+    def test_a_fault_of_the_server_sets_no_value_aside(self, mlflow_project, node, log):
+        failures = []
+
+        def fail(path, headers, body):
+            if b'"accuracy"' in body and "log-batch" in path and len(failures) < 8:
+                failures.append(body)
+                return refusal("INTERNAL_ERROR", "the disk is busy")
+            return None
+
+        write_rows(log, range(3), accuracy=7)
+        with (
+            Intercepting(mlflow_project.server, fail) as proxy,
+            node(mlflow_project.url_at(proxy.url)) as first,
+        ):
+            assert first.sync()
+            assert first.problems() == []
+        assert mlflow_project.series("accuracy") == [(step, 7) for step in range(3)]
+
     def test_a_failing_database_costs_no_key(self, mlflow_project, node, log):
         failures = []
 
