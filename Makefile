@@ -59,6 +59,7 @@ $(ENVIRONMENTS)/%/ready: tests/frameworks/requirements/%.txt | $(UV)
 
 environment: $(UV)
 	$(SYNC) --all-extras
+	$(BIN)/python -m compileall -q syncd plugins
 
 azurite:
 	@if [ -x $(AZURITE) ]; then :; \

@@ -1,10 +1,11 @@
 """Opens files, databases, logs and checkpoints at a moment when they are whole."""
 
 import errno
+import os
 import stat
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -23,7 +24,6 @@ from syncd.capture.trial import Stamp
 from syncd.capture.view import Item, Role, stamps_under
 from syncd.capture.writers import Writers
 
-# Two writes within one tick of the kernel's clock can leave the same stamp.
 _CLOCK_TICK_NS = 20_000_000
 _OPEN = "is open for writing"
 
@@ -140,6 +140,24 @@ class Capturer:
                 raise ChangedError(item.path)
         return capture
 
+    def read_bundle(self, item: Item) -> dict[str, bytes]:
+        """The files that are closed, whole and as the scan saw them. Others need `open`."""
+        _outwait_the_tick(item.changed_ns)
+        found = {}
+        for path, descriptor in self.root.open_each(item.stamps):
+            with suppress(OSError):
+                stamp, status = item.stamps[path], os.fstat(descriptor)
+                if Stamp.of(status) != stamp or self.writers.is_remote(path, status.st_dev):
+                    continue
+                has_writer = self.writers.has_writer(path, descriptor, status.st_dev)
+                if has_writer or (has_writer is None and self.settling.left(path, [stamp])):
+                    continue
+                data = os.pread(descriptor, stamp.size, 0)
+                is_whole = not formats.is_cut_short(descriptor, path, stamp.size)
+                if is_whole and len(data) == stamp.size and Stamp.of(os.fstat(descriptor)) == stamp:
+                    found[path] = data
+        return found
+
     @contextmanager
     def reading(self, capture: Capture) -> Iterator[None]:
         """Read a capture inside this block. Leaving it confirms that one version was read."""
@@ -190,9 +208,7 @@ class Capturer:
     def _require_closed(self, file: OpenFile, capture: Capture) -> formats.Inspection:
         """Raise if it has a writer, or fails the check of its format."""
         subject = "" if len(capture.stamps) == 1 else f"has a file, {name_of(file.path)}, that "
-        age_ns = time.time_ns() - file.stamp.ctime_ns
-        if 0 <= age_ns < _CLOCK_TICK_NS:
-            time.sleep((_CLOCK_TICK_NS - age_ns) / 1e9)
+        _outwait_the_tick(file.stamp.ctime_ns)
         known = self._inspections(file.stamp) if file.size > 1 << 16 else {}
         with file.descriptor() as descriptor:
             if has_writer := self.writers.has_writer(file.path, descriptor, file.device):
@@ -262,3 +278,9 @@ class Capturer:
             return False  # rotated away, and we have it all
         is_the_same_directory = stamps[capture.path].inode == capture.stamps[capture.path].inode
         return is_the_same_directory and bool(stamps.keys() - capture.stamps.keys())
+
+
+def _outwait_the_tick(changed_ns: int) -> None:
+    """Two writes within one tick of the kernel's clock can leave the same stamp."""
+    if 0 <= (age_ns := time.time_ns() - changed_ns) < _CLOCK_TICK_NS:
+        time.sleep((_CLOCK_TICK_NS - age_ns) / 1e9)

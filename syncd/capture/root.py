@@ -4,13 +4,14 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 
 from syncd.base import linux
-from syncd.base.paths import join
+from syncd.base.paths import join, name_of, parent_of
 from syncd.capture.exclusions import Exclusions, Reason
 from syncd.capture.logs import log_format
 from syncd.capture.trial import Stamp
@@ -72,14 +73,25 @@ class Root:
     def open(self, path: str) -> int:
         """A descriptor of a regular file."""
         with self._parent_of(path) as (parent, name):
-            try:
-                descriptor = os.open(name, _FILE | linux.O_NOATIME, dir_fd=parent)
-            except PermissionError:  # only its owner may read a file without a trace
-                descriptor = os.open(name, _FILE, dir_fd=parent)
+            descriptor = _open_in(parent, name)
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             raise VanishedError
         return descriptor
+
+    def open_each(self, paths: Iterable[str]) -> Iterator[tuple[str, int]]:
+        """Each path that can be opened, with a descriptor that lasts until the next one."""
+        for folder, inside in groupby(paths, parent_of):
+            with suppress(OSError, VanishedError), self._parent_of(join(folder, ".")) as (at, _):
+                for path in inside:
+                    try:
+                        descriptor = _open_in(at, name_of(path))
+                    except OSError:
+                        continue
+                    try:
+                        yield path, descriptor
+                    finally:
+                        os.close(descriptor)
 
     def read_small(self, path: str, most: int) -> bytes:
         """The start of a file, or the target of a link."""
@@ -164,3 +176,10 @@ class Root:
         finally:
             if directory is not None:
                 os.close(directory)
+
+
+def _open_in(directory: int, name: str) -> int:
+    try:
+        return os.open(name, _FILE | linux.O_NOATIME, dir_fd=directory)
+    except PermissionError:  # only its owner may read a file without a trace
+        return os.open(name, _FILE, dir_fd=directory)

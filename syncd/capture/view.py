@@ -38,6 +38,9 @@ class Role(Enum):
     PART = auto()
     """Of the item that its claim names: a checkpoint's sibling file, or a database's journal."""
 
+    BUNDLE = auto()
+    """Small plain files that are new to the store. They share an upload only to save time."""
+
 
 @dataclass(frozen=True, slots=True)
 class Claim:

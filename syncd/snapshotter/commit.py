@@ -230,6 +230,9 @@ def _rows(task: Task) -> Iterator[tuple[str, Seen]]:
     """Each sibling file has its own row, since a trainer may delete one without the others."""
     assert task.outcome
     seen, entries = task.outcome.seen, task.outcome.entries
+    if task.outcome.members is not None:
+        yield from task.outcome.members.items()
+        return
     yield task.path, seen
     for path in (entries.keys() & task.item.tops) - {task.path} if seen.checkpoint_kind else ():
         yield path, seen._replace(version=version_of(path, entries))
@@ -241,7 +244,8 @@ def _describe(stored: list[Task], removed: list[str]) -> str:
         for task in stored
         if task.is_checkpoint
     ]
-    others = sum(task.item.role not in {Role.CHECKPOINT, Role.DIRECTORY} for task in stored)
+    plain = (task for task in stored if task.item.role not in {Role.CHECKPOINT, Role.DIRECTORY})
+    others = sum(len((task.outcome and task.outcome.members) or task.paths) for task in plain)
     only_directories = stored and not (checkpoints or others or removed)
     parts = [
         *(["directories"] if only_directories else []),

@@ -6,6 +6,7 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ _SCHEMA = """
     CREATE INDEX seen_by_trial ON seen (trial)
 """
 _COLUMNS = "path, trial, fingerprint, version, checkpoint_kind"
+_PATHS_IN_A_QUERY = 500
 _LAST_COMMIT = "/"  # no path, and no trial
 
 TRIMMED = "trimmed "
@@ -53,6 +55,11 @@ class SyncIndex:
     def get(self, path: str) -> Seen | None:
         return next((seen for _, seen in self._select("WHERE path = ?", path)), None)
 
+    def get_each(self, paths: Iterator[str]) -> Iterator[tuple[str, Seen | None]]:
+        while batch := [*islice(paths, _PATHS_IN_A_QUERY)]:
+            found = dict(self._select(f"WHERE path IN ({','.join('?' * len(batch))})", *batch))
+            yield from ((path, found.get(path)) for path in batch)
+
     def of_trial(self, trial: str) -> Iterator[tuple[str, Seen]]:
         """Do not update the index while this is read."""
         return self._select("INDEXED BY seen_by_trial WHERE trial = ?", trial)
@@ -80,11 +87,11 @@ class SyncIndex:
     def close(self) -> None:
         self._database.close()
 
-    def _select(self, condition: str, value: str) -> Iterator[tuple[str, Seen]]:
+    def _select(self, condition: str, *values: str) -> Iterator[tuple[str, Seen]]:
         query = f"SELECT {_COLUMNS} FROM seen {condition}"
         try:
             for path, trial, mark, version, kind in self._database.execute(
-                query, [os.fsencode(value)]
+                query, [*map(os.fsencode, values)]
             ):
                 yield os.fsdecode(path), Seen(os.fsdecode(trial), mark, version, kind)
         except sqlite3.Error:

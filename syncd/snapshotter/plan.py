@@ -1,17 +1,19 @@
 """Compares the root with what the store has, and gives the queue a task for each difference."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from syncd.base.paths import is_under
+from syncd.base.paths import ancestors, is_under
+from syncd.capture.trial import Stamp
 from syncd.capture.view import Item, Role, TrialView
 from syncd.snapshotter.deletions import Deletions
 from syncd.snapshotter.index import TRIMMED, Seen, SyncIndex, fingerprint
 from syncd.snapshotter.queue import Queue
 from syncd.snapshotter.stored import Stored, version_of
-from syncd.snapshotter.task import HELD, State, Task, fresh_until
+from syncd.snapshotter.task import HEAVY_BYTES, HELD, TINY_BYTES, State, Task, fresh_until
 
 _MOST_UNCOMMITTED = 6000  # plain files, each of which takes some kilobytes until its commit
+_BUNDLE_FILES = range(8, 500)
 
 
 class Planner:
@@ -37,7 +39,7 @@ class Planner:
     @property
     def is_full(self) -> bool:
         """No more plain files start before a commit."""
-        return bool(self._backlog) and len(self._queue.uploaded) >= _MOST_UNCOMMITTED
+        return bool(self._backlog) and _files_of(self._queue.uploaded) >= _MOST_UNCOMMITTED
 
     @property
     def backlog_round(self) -> float:
@@ -62,18 +64,22 @@ class Planner:
         queue = self._queue
         if views is not self._views:
             self._plan_views(views, stored)
-        for task in [task for task in queue.waiting.values() if task.next_round is not None]:
-            self.revisit(task.trial, task.path, stored, HELD)
+        for task in [*queue.waiting.values()]:
+            if task.is_bundle and (task.cause or task.trial not in views):
+                self._dissolve(task, task.paths, stored)
+            elif task.next_round is not None and not task.is_bundle:
+                self.revisit(task.trial, task.path, stored, HELD)
 
     def _plan_views(self, views: Mapping[str, TrialView], stored: Stored) -> None:
         for task in [task for task in self._queue.waiting.values() if task.trial not in views]:
-            self._queue.remove(task.path)
+            if not task.is_bundle:
+                self._queue.remove(task.path)
         self._held = {trial: held for trial, held in self._held.items() if trial in views}
         for trial, view in views.items():
             if view is not (earlier := self._views.get(trial)):
                 paths = view.changes_since(earlier) if earlier else self._compare(view, stored)
-                for path in paths:
-                    self._consider(view, path, stored, HELD)
+                for path, seen in self._index.get_each(paths):
+                    self._consider(view, path, seen, stored, HELD)
         self._views = views
 
     def distrust(self, trials: Collection[str] | None = None) -> None:
@@ -95,18 +101,47 @@ class Planner:
 
     def refill(self, stored: Stored) -> None:
         queue = self._queue
-        room = _MOST_UNCOMMITTED - len(queue.running) - len(queue.uploaded)
+        room = _MOST_UNCOMMITTED - _files_of(queue.running) - _files_of(queue.uploaded)
         while self._backlog and room > 0:
             round_, trial, paths = self._backlog[0]
-            self.revisit(trial, paths[-1], stored, round_)
-            paths.pop()
-            room -= 1
+            batch = paths[: -1 - min(room, _BUNDLE_FILES.stop - 1) : -1]
+            bundled = self._bundle(trial, batch, stored, round_)
+            for path in batch:
+                if path not in bundled:
+                    self.revisit(trial, path, stored, round_)
+            del paths[-len(batch) :]
+            room -= len(batch)
             if not paths:
                 self._backlog.popleft()
 
+    def _bundle(self, trial: str, paths: list[str], stored: Stored, round_: float) -> set[str]:
+        """Queue the small new files together, which halves their cost. Returns their paths."""
+        queue, view = self._queue, self._views.get(trial)
+        bundles, size = [dict[str, Stamp]()], 0
+        for item in map(view.item, paths) if view and len(paths) in _BUNDLE_FILES else ():
+            if not item or item.role is not Role.FILE or not 0 < item.stamp.size < TINY_BYTES:
+                continue
+            if item.path in queue.tasks or item.path in queue.bundled or stored.has(item.path):
+                continue
+            if (size := size + item.stamp.size) > HEAVY_BYTES:
+                bundles, size = [*bundles, {}], item.stamp.size
+            bundles[-1].update(item.stamps)
+        bundles = [stamps for stamps in bundles if len(stamps) in _BUNDLE_FILES]
+        for stamps in bundles:
+            queue.add(self._task(Item(min(stamps), Role.BUNDLE, stamps), trial, None, round_))
+        return {path for stamps in bundles for path in stamps}
+
+    def _dissolve(self, bundle: Task, unstored: Iterable[str], stored: Stored) -> None:
+        self._queue.unbundle(bundle)
+        for path in unstored:
+            # A file may have gone over to another trial meanwhile.
+            trial = next((t for t in ancestors(path) if t in self._views), bundle.trial)
+            self.revisit(trial, path, stored, bundle.round)
+        self._queue.remove(bundle.path)  # last, since an item that has no task passes for stored
+
     def revisit(self, trial: str, path: str, stored: Stored, round_: float) -> None:
         if view := self._views.get(trial):
-            self._consider(view, path, stored, round_)
+            self._consider(view, path, self._index.get(path), stored, round_)
         elif path in self._queue.waiting:
             self._queue.remove(path)
 
@@ -127,6 +162,10 @@ class Planner:
     def committed(self, task: Task, stored: Stored) -> None:
         """Take a task out of the queue, and plan what has become of its item meanwhile."""
         assert task.outcome
+        if (members := task.outcome.members) is not None:
+            unchanged = members if task.next_round is None else ()
+            self._dissolve(task, (path for path in task.paths if path not in unchanged), stored)
+            return
         self._note_trimmed(task.path, task.outcome.seen)
         if task.next_round is None:
             if not task.outcome.seen.fingerprint:
@@ -154,12 +193,15 @@ class Planner:
         yield from gone
         yield from (path for path in view.changes_since(None) if path not in unchanged)
 
-    def _consider(self, view: TrialView, path: str, stored: Stored, round_: float) -> None:
+    def _consider(
+        self, view: TrialView, path: str, seen: Seen | None, stored: Stored, round_: float
+    ) -> None:
         trial, queue = view.directory, self._queue
-        if (task := queue.tasks.get(path)) and task.state is not State.WAITING:
+        task = queue.bundled.get(path) or queue.tasks.get(path)
+        if task and (task.is_bundle or task.state is not State.WAITING):
             queue.note_change(task, round_)
             return
-        item, seen = view.item(path), self._index.get(path)
+        item = view.item(path)
         self._note_trimmed(path, seen if item else None)
         if item is None:
             if task and task.trial == trial:
@@ -182,6 +224,10 @@ class Planner:
         return Task(item, trial, seen, fresh_until(item, self._settle), round_)
 
 
+def _files_of(tasks: Mapping[str, Task]) -> int:
+    return sum(len(task.paths) for task in tasks.values())
+
+
 def _is_stored(item: Item, seen: Seen, stored: Stored) -> bool:
     """Whether the store's head has the very version that is on the disk, with all its bytes."""
     is_unchanged = seen.fingerprint.removeprefix(TRIMMED) == fingerprint(item.stamps)
@@ -190,6 +236,8 @@ def _is_stored(item: Item, seen: Seen, stored: Stored) -> bool:
         return bool(seen.checkpoint_kind) or (is_unchanged and stored.has(item.path))
     if not is_unchanged:
         return False
+    if item.role is Role.FILE and not stored.lost:  # nearly all of a restart's work
+        return stored.version_of_file(item.path) == seen.version
     entries = stored.entries_of(item)
     has_siblings = item.role is not Role.CHECKPOINT or not entries or entries.keys() >= {*item.tops}
     return (

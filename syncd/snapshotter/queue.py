@@ -16,7 +16,7 @@ from syncd.capture.root import VanishedError
 from syncd.capture.view import Role, TrialView
 from syncd.errors import SyncdError
 from syncd.snapshotter.order import Order, Turn
-from syncd.snapshotter.task import HELD, Outcome, State, Task, fresh_until
+from syncd.snapshotter.task import HELD, TINY_BYTES, Outcome, State, Task, fresh_until
 from syncd.snapshotter.upload import Upload
 from syncd.snapshotter.uploads import Uploads
 from syncd.store import File
@@ -29,7 +29,6 @@ _SOON_SECONDS = 0.2
 _LATER_SECONDS = 2.0
 _STALLED_SECONDS = 60
 _FAILED_UPLOADS_WORTH_A_WAIT = 2
-_TINY_BYTES = 64 * 1024
 _CROWD = 64
 
 Inbox = queue.SimpleQueue[tuple[Task, Outcome | Exception] | None]
@@ -49,6 +48,8 @@ class Queue:
         self.waiting: dict[str, Task] = {}
         self.running: dict[str, Task] = {}
         self.uploaded: dict[str, Task] = {}
+        self.bundled: dict[str, Task] = {}
+        """The bundle that each of these files is in."""
         self.displaced: set[str] = set()
         """The trials that this writer has lost."""
         self.is_flushing = False
@@ -105,6 +106,12 @@ class Queue:
                 task.ready_at, task.failed_uploads = old.ready_at, old.failed_uploads
             self._groups[old.state].pop(old.path)
         self.tasks[task.path] = self.waiting[task.path] = task
+        if task.is_bundle:
+            self.bundled.update(dict.fromkeys(task.paths, task))
+
+    def unbundle(self, bundle: Task) -> None:
+        for path in bundle.paths:
+            del self.bundled[path]
 
     def renew(self, task: Task) -> None:
         """A committed task's item has changed, so it waits again, in the round that asked."""
@@ -296,8 +303,8 @@ class Queue:
         return on_read
 
     def _pool_of(self, task: Task) -> Pool:
-        is_tiny = task.item.role in {Role.FILE, Role.DIRECTORY} and task.size < _TINY_BYTES
-        if is_tiny and not self._capturer.writers.has_met_remote_files:
+        is_tiny = task.item.role in {Role.FILE, Role.DIRECTORY} and task.size < TINY_BYTES
+        if task.is_bundle or (is_tiny and not self._capturer.writers.has_met_remote_files):
             return self._tiny
         if not task.is_log:
             return self._heavy if task.is_heavy else self._light

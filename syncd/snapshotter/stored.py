@@ -33,6 +33,11 @@ class Stored:
     def entry(self, path: str) -> Entry | None:
         return self.snapshot.lookup(self.name(path))
 
+    def version_of_file(self, path: str) -> str | None:
+        """What `version_of` gives for the file at a path, at half the cost."""
+        version = self.snapshot.version_of_file(self.name(path))
+        return version and _digest(f"{path}\0{version}\0")
+
     def has(self, path: str) -> bool:
         return self.snapshot.has(self.name(path))
 
@@ -80,4 +85,8 @@ class Stored:
 def version_of(path: str, entries: Mapping[str, Entry]) -> str:
     """One version for the stored entries at and below a path."""
     inner = [f"{p}\0{entries[p].version}\0" for p in sorted(entries) if is_under(p, path)]
-    return hashlib.blake2b(os.fsencode("".join(inner)), digest_size=12).hexdigest()
+    return _digest("".join(inner))
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(os.fsencode(text), digest_size=12).hexdigest()

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -16,7 +16,8 @@ HELD = math.inf
 
 CHANGED = "has changed since the last pass"
 
-_HEAVY_BYTES = 1 << 20
+TINY_BYTES = 1 << 16
+HEAVY_BYTES = 1 << 20
 _LONG_WAIT_NS = 300 * 10**9
 
 
@@ -37,6 +38,9 @@ class Outcome:
 
     continues: str | None = None
     """The writer of the stored log that this one, new to us, starts with."""
+
+    members: Mapping[str, Seen] | None = None
+    """Of a bundle, the files that were uploaded. Its `seen` then means nothing."""
 
     @property
     def is_part(self) -> bool:
@@ -96,10 +100,22 @@ class Task:
     """The most that any one try has read, so that failing again and again is no progress."""
 
     path: str = field(init=False)
+    """The queue's key. A bundle's is no path, so that each of its files can get a task."""
+
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.path, self.size = self.item.path, self.item.size
+        self.path, self.size = self.item.path + "/" * self.is_bundle, self.item.size
+
+    @property
+    def is_bundle(self) -> bool:
+        """It has one try. The planner gives each file that it does not store a task of its own."""
+        return self.item.role is Role.BUNDLE
+
+    @property
+    def paths(self) -> Collection[str]:
+        """Of the items that it stands for."""
+        return self.item.stamps if self.is_bundle else (self.path,)
 
     @property
     def is_checkpoint(self) -> bool:
@@ -111,7 +127,7 @@ class Task:
 
     @property
     def is_heavy(self) -> bool:
-        return self.size > _HEAVY_BYTES
+        return self.size > HEAVY_BYTES
 
     @property
     def is_alarming(self) -> bool:
@@ -131,7 +147,7 @@ class Task:
 
     def is_worth_a_wait(self, settle: float) -> bool:
         """Whether a commit should wait for it. A file that never rests soon is not."""
-        if self.state is not State.WAITING:
+        if self.state is not State.WAITING or self.is_bundle:
             return True
         if self.round == HELD or self.cause in {Cause.DISPLACED, Cause.VANISHED}:
             return False

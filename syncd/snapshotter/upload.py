@@ -50,6 +50,15 @@ class _Metered:
 
 
 @dataclass(slots=True)
+class _InMemory:
+    data: bytes
+    size: int
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self.data[offset : offset + length]
+
+
+@dataclass(slots=True)
 class Upload:
     """One try of one task. `Uploads.begin` makes it, and a worker runs it."""
 
@@ -76,6 +85,8 @@ class Upload:
         try:
             if self.is_moot:
                 return self._keep_stored()
+            if self.task.is_bundle:
+                return self._run_bundle()
             capture = capture or self._open()
             if self.part:
                 return self._run_part(capture, *self.part)
@@ -135,6 +146,19 @@ class Upload:
         if capture.extends_stored and not task.seen and isinstance(log, File) and log.size:
             outcome.continues = log.writer
         return outcome
+
+    def _run_bundle(self) -> Outcome:
+        trial, stamps, name = self.task.trial, self.task.item.stamps, self.stored.name
+        entries: dict[str, Entry] = {}
+        members = {}
+        for path, data in self.capturer.read_bundle(self.task.item).items():
+            stamp, content = stamps[path], self.writer.upload(_InMemory(data, len(data)))
+            entries[path] = file = File(stat.S_IMODE(stamp.mode), stamp.mtime_ns, content)
+            members[path] = Seen(trial, fingerprint({path: stamp}), version_of(path, {path: file}))
+        self.on_read(self.task.size)
+        put = {name(path): entry for path, entry in entries.items()}
+        change = Change(name(trial), put, expects=dict.fromkeys(put)) if put else None
+        return Outcome(Seen(trial, "", "bundle"), entries, change, members=members)
 
     def _run_part(self, capture: Capture, ranks: Ranks, note: Note) -> Outcome:
         """Upload this node's part of a checkpoint."""

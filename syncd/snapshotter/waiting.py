@@ -29,7 +29,11 @@ def list_waiting(
             waiting[path] = Waiting(join(prefix, trial), path, reason, item.size)
     for task in tasks():
         is_plain_folder = task.item.role is Role.DIRECTORY and not task.is_alarming
-        if not is_plain_folder and task.cause not in {Cause.EMPTY, Cause.VANISHED}:
+        if task.is_bundle:
+            name, why = join(prefix, task.trial), task.describe()
+            for path, stamp in task.item.stamps.items():
+                waiting[path] = Waiting(name, path, why, stamp.size)
+        elif not is_plain_folder and task.cause not in {Cause.EMPTY, Cause.VANISHED}:
             name = join(prefix, task.trial)
             waiting[task.path] = Waiting(
                 name, task.path, task.describe(), task.size, task.is_alarming

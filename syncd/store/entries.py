@@ -86,8 +86,7 @@ class File:
     @property
     def version(self) -> str:
         """Differs whenever what a restore gives back does. Repacking leaves it alone."""
-        hashes = [extent.hash for extent in self.content.extents]
-        return version_of("file", self.mode, storable(self.mtime_ns), *hashes)
+        return file_version(self.mode, storable(self.mtime_ns), self.content.extents)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +118,10 @@ Entry: TypeAlias = File | Link | Directory
 def storable(mtime_ns: int) -> int:
     """Some filesystems take dates beyond the years 1677 to 2262, which 64 bits hold."""
     return max(-(2**63), min(mtime_ns, 2**63 - 1))
+
+
+def file_version(mode: int, mtime_ns: int, extents: tuple[Extent, ...]) -> str:
+    return version_of("file", mode, mtime_ns, *[extent.hash for extent in extents])
 
 
 def version_of(*parts: str | int | bytes) -> str:

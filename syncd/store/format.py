@@ -11,7 +11,17 @@ import zstandard
 
 from syncd.base import paths
 from syncd.config.units import MIB
-from syncd.store.entries import Content, Directory, Entry, Extent, File, Link, hash_of, storable
+from syncd.store.entries import (
+    Content,
+    Directory,
+    Entry,
+    Extent,
+    File,
+    Link,
+    file_version,
+    hash_of,
+    storable,
+)
 from syncd.store.errors import DamageError, NewerFormatError
 from syncd.store.records import Summary
 
@@ -115,6 +125,11 @@ def decode_extents(data: bytes) -> tuple[Extent, ...]:
     """Those of an entry, for less than the whole entry costs."""
     row = decode(data, _AnyEntry)  # type: ignore[arg-type, var-annotated]
     return row.extents if isinstance(row, _File) else ()
+
+
+def decode_file_version(data: bytes) -> str | None:
+    row = decode(data, _AnyEntry)  # type: ignore[arg-type, var-annotated]
+    return file_version(row.mode, row.mtime_ns, row.extents) if isinstance(row, _File) else None
 
 
 _AnyEntry = _File | _Link | _Directory

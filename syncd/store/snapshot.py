@@ -31,6 +31,10 @@ class View:
             return layout.decode_entry(row)
         return None if path else IMPLIED_DIRECTORY
 
+    def version_of_file(self, path: str) -> str | None:
+        row = self.table.get(layout.entry_key(path))
+        return layout.decode_file_version(row) if row else None
+
     def has(self, path: str) -> bool:
         return not path or self.table.get(layout.entry_key(path)) is not None
 

@@ -45,13 +45,13 @@ class Node:
     def __truediv__(self, path):
         return self.root / path
 
-    def sync(self, *, final=False):
+    def sync(self, *, final=False, timeout=None):
         """Make a pass, and return the reason for each path that it left."""
         if self._daemon is None:
             options = {"to": self.store, "state": self.state, "once": True, **self._options}
             self._daemon = Daemon(self.root, **options)
             self._daemon.start()
-        self.status = self._daemon.flush(final=final)
+        self.status = self._daemon.flush(timeout, final=final)
         return {item.path: item.reason for item in self.status.waiting}
 
     def stop(self):
