@@ -17,10 +17,10 @@ from syncd.capture.view import TrialView
 log = logging.getLogger(__name__)
 
 _FULL_SCAN_SECONDS = 300.0
-_FULL_SCANS_SHARE_OF_A_CORE = 0.001
+_FULL_SCANS_SHARE_OF_A_CORE = 0.0005
 _HOT_SECONDS = 60.0
 _COLD_PEEKS_PER_SCAN = 100
-_COLD_PEEKS_WHILE_IDLE = 20
+_COLD_PEEKS_WHILE_IDLE = 50
 
 
 class Scanner:
@@ -58,6 +58,11 @@ class Scanner:
     @property
     def has_events(self) -> bool:
         return self._events.active
+
+    @property
+    def is_idle(self) -> bool:
+        """No log has grown lately, and any other change raises an event."""
+        return not self._hot and self.has_events
 
     def scan(self, *, all_logs: bool = False, full: bool = False, also: Iterable[str] = ()) -> None:
         """Bring `views` up to date with the events and some peeks, or with more as asked."""
@@ -103,8 +108,7 @@ class Scanner:
             # Directories do raise events, so for them once a pass is enough.
             self._cold = deque(self._listings if all_logs or not self.has_events else ())
             self._cold.extend(path for view in self.views.values() for path in view.growing)
-        is_idle = self.has_events and not self._hot
-        most = _COLD_PEEKS_WHILE_IDLE if is_idle else _COLD_PEEKS_PER_SCAN
+        most = _COLD_PEEKS_WHILE_IDLE if self.is_idle else _COLD_PEEKS_PER_SCAN
         turn = len(self._cold) if all_logs else min(len(self._cold), most)
         changed = set()
         known: Stamp | None

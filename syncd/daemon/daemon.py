@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 TrialDirectory = str | os.PathLike[str]
 
 _SCAN_SECONDS = 0.5
+_IDLE_SCAN_SECONDS = 1.5
 _LONGEST_SCAN_PAUSE = 5.0
 _SCAN_SHARE_OF_A_CORE = 0.1
 _SECONDS_TO_CLOSE = 1.0
@@ -293,7 +294,8 @@ class Daemon:
             self._linked_at = progress
             self._link_runs()
         pause = (time.thread_time() - started) / _SCAN_SHARE_OF_A_CORE
-        return min(max(_SCAN_SECONDS, pause), _LONGEST_SCAN_PAUSE, self.settings.timings.stuck / 4)
+        least = _IDLE_SCAN_SECONDS if self._scanner.is_idle else _SCAN_SECONDS
+        return min(max(least, pause), _LONGEST_SCAN_PAUSE, self.settings.timings.stuck / 4)
 
     # What passes between the scanner and the two pipelines
 
