@@ -28,8 +28,20 @@ spec:
       containers:
         - name: trainer
           image: REGISTRY/syncd
-          command: [syncd, run, /data]
+          # `syncd run` ends with the trainer's code, and a trainer that saves on SIGTERM often
+          # gives 0. The Job would count that as done, so after SIGTERM this shell gives 143.
+          command:
+            - /bin/sh
+            - -c
+            - |
+              trap 'kill -TERM $!; until wait; do :; done; exit 143' TERM
+              "$@" &
+              wait $!
+            - sh
           args:
+            - syncd
+            - run
+            - /data
             - --trial=lr-1e-$(JOB_COMPLETION_INDEX)
             - --grace=55s
             - --listen=0.0.0.0:9464

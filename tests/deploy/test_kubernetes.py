@@ -1,3 +1,5 @@
+import subprocess
+
 import kubernetes_validate
 import pytest
 import yaml
@@ -43,6 +45,12 @@ def test_the_grace_fits_the_pods(name):
     assert parse_duration(grace) < spec["terminationGracePeriodSeconds"]
 
 
+@pytest.mark.parametrize("code", [0, 3])
+def test_a_pod_that_is_left_alone_ends_with_the_code_of_syncd_run(code):
+    (container,) = manifest("job")["spec"]["template"]["spec"]["containers"]
+    assert subprocess.call([*container["command"], "sh", "-c", f"exit {code}"]) == code
+
+
 @pytest.fixture
 def pod_of(scratch, store, train_py, mlflow_project):
     """Gives a new pod, with empty volumes, for the index 1 of a Job."""
@@ -60,6 +68,8 @@ def pod_of(scratch, store, train_py, mlflow_project):
             "9464": free_port(),
         }
         spec = manifest(name, blanks)["spec"]["template"]["spec"]
+        # The hard case: with this code the Job would count an evicted pod as done.
+        spec["containers"][0]["env"].append({"name": "CODE_AFTER_SIGTERM", "value": "0"})
         for container in spec.get("initContainers", []) + spec["containers"]:
             if container["name"] in as_other_user:
                 other = {"runAsUser": OTHER_USER, "runAsGroup": OTHER_USER}

@@ -37,4 +37,4 @@ def main():
     time.sleep(0.5)  # so that a pass made at the signal is too early
     model = json.loads((trial / "checkpoint-10/model.json").read_text())
     quickstart.save(model | {"step": STOP}, trial / f"checkpoint-{STOP}")
-    return 128 + signal.SIGTERM
+    return int(os.environ.get("CODE_AFTER_SIGTERM", 128 + signal.SIGTERM))
