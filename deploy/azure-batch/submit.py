@@ -22,6 +22,7 @@ from azure.mgmt.batch import models as management
 SOURCE = "/opt/source"
 BIN = "/opt/syncd/bin"
 TRAINER = f"{SOURCE}/examples/quickstart.py"
+WITH_SECRETS = f"{SOURCE}/deploy/azure-batch/with_secrets.py"
 
 
 def in_shell(*lines: str) -> str:
@@ -98,13 +99,16 @@ def describe_job(options: argparse.Namespace) -> batch.BatchJobCreateOptions:
     )
 
 
-def describe_task(rate: float) -> batch.BatchTaskCreateOptions:
+def describe_task(rate: float, secrets: list[str]) -> batch.BatchTaskCreateOptions:
+    # Whoever can read a job can read its commands and variables, so they hold only addresses.
+    fetch = [f"{BIN}/python", WITH_SECRETS, *secrets, "--"] if secrets else []
+    syncd = shlex.join([*fetch, f"{BIN}/syncd"])
     root = '"$AZ_BATCH_TASK_WORKING_DIR/out"'
     return batch.BatchTaskCreateOptions(
         id="lr-" + re.sub(r"[^\w-]", "_", str(rate)),
         # An evicted task may get no signal at all, so the interval is what it can lose.
         command_line=in_shell(
-            f'exec {BIN}/syncd run {root} --trial "$AZ_BATCH_TASK_ID" --interval 10s --grace 25s '
+            f'exec {syncd} run {root} --trial "$AZ_BATCH_TASK_ID" --interval 10s --grace 25s '
             f"--latest-checkpoint -- {BIN}/python {TRAINER} {root} {rate} 3000"
         ),
         # One user for syncd and the trainer, and no administrator.
@@ -144,6 +148,16 @@ def batch_id(text: str) -> str:
     return text
 
 
+def secret_address(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*=https://[\w.:-]+/secrets/[\w-]+(/\w+)?/?", text):
+        # Without the text, which may be the key itself.
+        raise argparse.ArgumentTypeError(
+            "put the key in a key vault, and give its address: "
+            "WANDB_API_KEY=https://VAULT.vault.azure.net/secrets/NAME"
+        )
+    return text
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -163,6 +177,14 @@ def parse_options() -> argparse.Namespace:
     add("--client-id", required=True, metavar="ID", help="of that identity")
     add("--source", required=True, metavar="GIT_URL", help="where the nodes clone syncd from")
     add("--track", action="append", default=[], metavar="URL", help="mlflow://NAME?uri=SERVER")
+    add(
+        "--secret",
+        type=secret_address,
+        action="append",
+        default=[],
+        metavar="VARIABLE=URL",
+        help="a Key Vault secret, such as a tracker's key, that each task fetches into a variable",
+    )
     add("--vm-size", default="Standard_D4s_v5", metavar="SIZE", help="default: %(default)s")
     add("--nodes", type=int, default=4, metavar="N", help="at most; default: %(default)s")
     add("--management-url", metavar="URL", help="in place of Azure Resource Manager's")
@@ -173,7 +195,7 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     pool, job = describe_pool(options), describe_job(options)
-    tasks = [describe_task(rate) for rate in dict.fromkeys(options.rates)]
+    tasks = [describe_task(rate, options.secret) for rate in dict.fromkeys(options.rates)]
     if options.dry_run:
         plan = {"pool": pool.as_dict(), "job": job.as_dict(), "tasks": [t.as_dict() for t in tasks]}
         print(json.dumps(plan, indent=2))

@@ -1,4 +1,4 @@
-"""A mock of Azure Resource Manager and of a Batch account, for the real SDKs on loopback."""
+"""A mock of Azure Resource Manager, Batch and Key Vault, for the real SDKs on loopback."""
 
 import contextlib
 import json
@@ -24,8 +24,11 @@ class Azure(ThreadingHTTPServer):
         self.address = f"127.0.0.1:{self.server_port}"
         self.pools, self.jobs, self.tasks = {}, {}, {}
         self.job_conflict = "JobExists"
+        self.secrets = {}
 
     def answer(self, request, body):
+        if secret := self.secrets.get(request.removeprefix("GET /secrets/")):
+            return 200, {"value": secret}
         if request == f"GET {_ACCOUNT}":
             return 200, {"properties": {"accountEndpoint": self.address}}
         if found := re.fullmatch(f"PUT {_ACCOUNT}/pools/(.+)", request):

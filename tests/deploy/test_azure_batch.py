@@ -13,7 +13,7 @@ from tests.deploy import trainer
 from tests.deploy.azure_mock import TOKEN, running_azure
 from tests.deploy.machine import Machine, new_volume
 from tests.deploy.outcome import EVERY_STEP, steps_in, stored
-from tests.deploy.recipes import DEPLOY, read, tool
+from tests.deploy.recipes import CHECKOUT, DEPLOY, read, tool
 from tests.support.stores import BUCKET
 
 IDENTITY = "/subscriptions/sub/resourceGroups/group/providers/Microsoft.ManagedIdentity/x/nodes"
@@ -100,12 +100,46 @@ def test_a_name_that_batch_would_refuse_creates_nothing(submit, azure, capsys):
 
 
 def test_each_command_has_a_shell_and_passes_shellcheck(submit, azure):
-    submit("line-fit", "0.1")
+    submit("line-fit", "0.1", "--secret", "KEY=https://lab.vault.azure.net/secrets/key")
     for task in (azure.pools["line-fit"]["properties"]["startTask"], azure.tasks["lr-0_1"]):
         shell, _, script = shlex.split(task["commandLine"])
         assert shell == "/bin/sh"
         check = [tool("shellcheck", "shellcheck"), "--shell=sh", "-"]
         subprocess.run(check, input=script, text=True, check=True)
+
+
+def test_a_trackers_key_reaches_syncd_and_nothing_else(submit, azure, tmp_path):
+    address = f"https://{azure.address}/secrets/wandb"
+    output = submit("line-fit", "0.1", "--secret", f"WANDB_API_KEY={address}")
+    (tmp_path / "syncd").write_text('#!/bin/sh\necho "$@"; printf %s "$WANDB_API_KEY" > seen\n')
+    (tmp_path / "syncd").chmod(0o755)
+    line = azure.tasks["lr-0_1"]["commandLine"].replace("/opt/syncd/bin/syncd", "./syncd")
+    line = line.replace("/opt/syncd", sys.prefix).replace("/opt/source", str(CHECKOUT))
+
+    def run_task():
+        return subprocess.run(
+            shlex.split(line), cwd=tmp_path, capture_output=True, text=True, check=False
+        )
+
+    refused = run_task()
+    assert refused.returncode == 1
+    assert f"cannot fetch WANDB_API_KEY from {address}: 404" in refused.stderr
+    assert not (tmp_path / "seen").exists()
+
+    azure.secrets["wandb"] = "hunter2 $'\r\n"
+    task = run_task()
+    assert (tmp_path / "seen").read_bytes() == b"hunter2 $'"
+    assert task.stdout.startswith("run /out --trial")
+    assert "hunter2" not in repr([output, task, azure.pools, azure.jobs, azure.tasks])
+
+
+def test_a_key_in_place_of_its_address_is_neither_sent_nor_shown(submit, azure, capsys):
+    with pytest.raises(SystemExit):
+        submit("line-fit", "0.1", "--secret", "WANDB_API_KEY=hunter2")
+    error = capsys.readouterr().err
+    assert "put the key in a key vault" in error
+    assert "hunter2" not in error
+    assert not azure.pools
 
 
 @pytest.mark.slow
