@@ -62,7 +62,8 @@ def _probe(backend: Backend, url: str) -> Iterator[Finding]:
         if _read(backend, name) != _BYTES:
             raise StoreError(f"{url} does not show what was written to it", "choose another store")
         yield Finding("store", "ok", "it can be written")
-        if backend.create(name, b"another writer's\n") or _read(backend, name) != _BYTES:
+        overwrites = backend.create(name, b"another writer's\n") or _read(backend, name) != _BYTES
+        if overwrites or not backend.creates_atomically:
             text = "it cannot create an object only if absent, so it takes one writer at a time"
             yield Finding("store", "warning", text, "give each node a store of its own")
         else:

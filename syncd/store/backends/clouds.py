@@ -2,14 +2,30 @@
 
 import contextlib
 import io
+import threading
+import time
 import weakref
 from collections.abc import Mapping
 from datetime import datetime
+from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any
+from urllib.request import getproxies
 
-from syncd.store.backends.protocol import Listed, RefusedError
+from syncd.store.backends.protocol import DeniedError, Listed, RefusedError, UnsupportedError
 from syncd.store.backends.remote import RemoteBackend
+from syncd.store.limits import Limits
+
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # how the names of S3 Express end
+_GREATEST_SKEW = 15 * 60  # seconds, for a request that Azure takes
+_UNUSABLE_KEY = frozenset(
+    f"KMS.{cause}Exception" for cause in ("AccessDenied", "Disabled", "KMSInvalidState", "NotFound")
+)
+_KEY_REMEDY = "allow kms:GenerateDataKey and kms:Decrypt on the key"
+_ENCRYPTION_REMEDY = (
+    f"if the bucket demands SSE-KMS, {_KEY_REMEDY}, and set FSSPEC_S3="
+    """'{"s3_additional_kwargs": {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": "KEY_ARN"}}'"""
+)
 
 
 class _BucketBackend(RemoteBackend):
@@ -40,6 +56,12 @@ class _BucketBackend(RemoteBackend):
     def _no_bucket(self) -> RefusedError:
         return RefusedError("the bucket does not exist", "create it, or correct the URL")
 
+    def _skewed_clock(self) -> RefusedError:
+        return RefusedError(
+            "this machine's clock is too far from the store's",
+            "set the clock, as with `timedatectl set-ntp true`; a container has its host's",
+        )
+
 
 _Page = tuple[list[Listed], str | None]
 
@@ -49,6 +71,35 @@ class S3Backend(_BucketBackend):
         "check the AWS credentials (AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY) "
         "and that they allow listing, reading, writing and deleting there"
     )
+
+    def __init__(self, url: str, options: Mapping[str, Any], limits: Limits) -> None:
+        super().__init__(url, options, limits)
+        self._heeds_conditions = self._rejects_conditions = False  # neither is known yet
+        self._creating = threading.Lock()
+
+    def create(self, name: str, data: bytes) -> bool:
+        """Many servers speak S3, and some reject or ignore `If-None-Match`."""
+        if self._heeds_conditions:
+            return super().create(name, data)
+        with self._creating:  # so that at least our own threads never overwrite each other
+            if self.creates_atomically:
+                with contextlib.suppress(UnsupportedError):
+                    return self._create_and_test(name, data)
+                self._rejects_conditions, self.creates_atomically = True, False
+            with contextlib.suppress(FileNotFoundError):
+                self.read(name)
+                return False
+            if not self._rejects_conditions:
+                return super().create(name, data)
+            self.write(name, data)
+            return True
+
+    def _create_and_test(self, name: str, data: bytes) -> bool:
+        """The same bytes again do no harm, and show whether the server heeds the condition."""
+        created = super().create(name, data)
+        overwrites = created and super().create(name, data)
+        self._heeds_conditions = self.creates_atomically = not overwrites
+        return created
 
     def _open(self, options: Mapping[str, Any]) -> tuple[Any, str]:
         filesystem, root = super()._open(options)
@@ -69,7 +120,9 @@ class S3Backend(_BucketBackend):
     def _page(
         self, filesystem: Any, bucket: str, prefix: str, after: str, token: str | None
     ) -> _Page:
-        start = {"ContinuationToken": token} if token else {"StartAfter": prefix + after}
+        start = {"ContinuationToken": token} if token else {}
+        if after and not token and not bucket.endswith(_DIRECTORY_BUCKETS):
+            start = {"StartAfter": prefix + after}
         reply = self._list_objects(filesystem, Bucket=bucket, Prefix=prefix, **start)
         page = [
             Listed(item["Key"], item["Size"], item["LastModified"].timestamp())
@@ -78,9 +131,12 @@ class S3Backend(_BucketBackend):
         return page, reply.get("NextContinuationToken")
 
     def _translate(self, error: Exception) -> Exception:
-        replies = (getattr(each, "response", None) for each in (error, error.__cause__))
-        reply = next((each for each in replies if isinstance(each, dict)), {})
-        code = reply.get("Error", {}).get("Code", "")
+        from botocore.exceptions import ClientError
+
+        cause: Any = error if isinstance(error, ClientError) else error.__cause__  # s3fs wraps it
+        reply = cause.response if isinstance(cause, ClientError) else {}
+        code, message = (reply.get("Error", {}).get(part) or "" for part in ("Code", "Message"))
+        reason = " ".join(f"{code}: {message}".split()).strip(":. ")
         status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
         kind = type(error).__name__
         if code == "NoSuchBucket":
@@ -91,8 +147,24 @@ class S3Backend(_BucketBackend):
             return FileExistsError()
         if status == 416:
             return EOFError()
+        if status == 501:
+            return UnsupportedError(
+                f"the server lacks a feature ({reason})",
+                "if it is checksums, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required",
+            )
+        if code == "RequestTimeTooSkewed":
+            return self._skewed_clock()
+        if code in _UNUSABLE_KEY:
+            return RefusedError(
+                f"the SSE-KMS key cannot be used ({reason})",
+                f"check that it exists in the bucket's region and is enabled, and {_KEY_REMEDY}",
+            )
+        if code == "AccessDenied" and cause.operation_name == "PutObject":
+            # A policy that demands encryption has no code of its own.
+            remedy = f"{self.credentials_remedy}; {_ENCRYPTION_REMEDY}"
+            return DeniedError(f"access denied ({reason})", remedy)
         if status in (401, 403) or "Token" in code or "Credential" in kind or "Token" in kind:
-            return self._denied(code or error)
+            return self._denied(reason or error)
         if kind in ("ParamValidationError", "ProfileNotFound") or code == "InvalidBucketName":
             return RefusedError(" ".join(str(error).split()), "correct the URL or AWS settings")
         return super()._translate(error)
@@ -126,6 +198,19 @@ class PlainS3Backend(S3Backend):
         return self._call(partial(filesystem.client.list_objects_v2, **query))
 
 
+def gcs_filesystem(options: Mapping[str, Any]) -> Any:
+    """One that heeds the proxy variables, as the other clouds' libraries do unasked."""
+    from fsspec.config import apply_config
+
+    # The registered subclass first asks for the bucket's layout, over gRPC.
+    from gcsfs.core import GCSFileSystem
+
+    options = apply_config(GCSFileSystem, dict(options))
+    # Only if need be, since aiohttp then also looks into ~/.netrc for each request.
+    session = {"trust_env": bool(getproxies()), **(options.get("session_kwargs") or {})}
+    return GCSFileSystem(**{**options, "session_kwargs": session})
+
+
 class GcsBackend(_BucketBackend):
     credentials_remedy = (
         "check the Google credentials (GOOGLE_APPLICATION_CREDENTIALS, or `gcloud auth "
@@ -133,14 +218,11 @@ class GcsBackend(_BucketBackend):
     )
 
     def _open(self, options: Mapping[str, Any]) -> tuple[Any, str]:
-        # The registered subclass first asks for the bucket's layout, over gRPC.
-        from gcsfs.core import GCSFileSystem
-
-        filesystem = GCSFileSystem(**options)
+        filesystem = gcs_filesystem(options)
         # Its own retries have no setting, and would hide the cause until our time-out.
-        if once := getattr(GCSFileSystem._request, "__wrapped__", None):
+        if once := getattr(type(filesystem)._request, "__wrapped__", None):
             filesystem._request = partial(once, weakref.proxy(filesystem))
-        return filesystem, GCSFileSystem._strip_protocol(self._url)
+        return filesystem, filesystem._strip_protocol(self._url)
 
     def _page(
         self, filesystem: Any, bucket: str, prefix: str, after: str, token: str | None
@@ -204,6 +286,15 @@ class AzureBackend(_BucketBackend):
             return self._no_bucket()
         if status == 416:
             return EOFError()
+        if code == "AuthenticationFailed" and _skew_of(cause) > _GREATEST_SKEW:
+            return self._skewed_clock()  # a wrong key has the same code
         if status in (401, 403) or type(error).__name__ == "ClientAuthenticationError":
             return self._denied(str(error).partition("\n")[0])
         return super()._translate(error)
+
+
+def _skew_of(error: Any) -> float:
+    try:
+        return abs(parsedate_to_datetime(error.response.headers["Date"]).timestamp() - time.time())
+    except (KeyError, ValueError):
+        return 0

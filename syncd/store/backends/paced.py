@@ -14,12 +14,15 @@ class PacedBackend:
     """A request waits for its share before it starts, and then runs at the speed of the line."""
 
     def __init__(self, inner: Backend, rate: int) -> None:
-        self.creates_atomically = inner.creates_atomically
         self._inner = inner
         self._rate = rate
         self._paid_until = time.monotonic()
         self._paying = threading.Lock()
         self._large_turn = threading.Lock()
+
+    @property
+    def creates_atomically(self) -> bool:
+        return self._inner.creates_atomically
 
     def read(self, name: str, span: tuple[int, int] | None = None) -> bytes:
         if span:

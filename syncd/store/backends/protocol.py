@@ -25,6 +25,10 @@ class FullError(RefusedError):
     """There is no space left."""
 
 
+class UnsupportedError(RefusedError):
+    """The server lacks a feature that the request used."""
+
+
 class DeniedError(RefusedError):
     """The credentials are missing, expired or not enough. Fresh ones may mend it."""
 
@@ -32,8 +36,12 @@ class DeniedError(RefusedError):
 class Backend(Protocol):
     """Named objects. Every call is thread-safe, ends in bounded time and may be repeated."""
 
-    creates_atomically: bool
-    """False if `create` may look first and write afterwards, which no probe would notice."""
+    @property
+    def creates_atomically(self) -> bool:
+        """False if `create` may look first and write afterwards, which no probe would notice.
+
+        It may take a `create` to find that out.
+        """
 
     def read(self, name: str, span: tuple[int, int] | None = None) -> bytes:
         """The object, or its bytes from start to end, or fewer. Raises FileNotFoundError."""

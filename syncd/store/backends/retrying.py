@@ -22,13 +22,16 @@ class RetryingBackend:
     """Every failure comes out as a StoreError, but for FileNotFoundError from `read`."""
 
     def __init__(self, inner: Backend, url: str, limits: Limits) -> None:
-        self.creates_atomically = inner.creates_atomically
         self.failures = 0
         """Tries that have failed, also those that a later try made good."""
         self._inner = inner
         self._url = url.rstrip("/")
         self._limits = limits
         self._has_answered = False
+
+    @property
+    def creates_atomically(self) -> bool:
+        return self._inner.creates_atomically
 
     def read(self, name: str, span: tuple[int, int] | None = None) -> bytes:
         def attempt() -> bytes | None:
