@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 
 from syncd.base.paths import parent_of
 from syncd.capture.claims import Claimer
+from syncd.capture.joining import Group, JoinedView, Joiner
 from syncd.capture.root import Listing
-from syncd.capture.trials import Sign, Strength, TrialFinder, choose_trials
+from syncd.capture.trials import Found, Sign, Strength, TrialFinder, choose_trials
 from syncd.capture.view import Claim, Role, TrialView
 
 
@@ -15,14 +16,21 @@ class Layout:
     """`trial_globs` name the trials outright: None finds them, and () leaves only the root."""
 
     def __init__(
-        self, claimer: Claimer, finder: TrialFinder, trial_globs: Sequence[str] | None = None
+        self,
+        claimer: Claimer,
+        finder: TrialFinder,
+        joiner: Joiner,
+        trial_globs: Sequence[str] | None = None,
     ) -> None:
         self.claimer = claimer
         self._finder = finder
+        self._joiner = joiner
         self._globs = trial_globs
         self._claims: dict[str, dict[str, Claim]] = {}
         self._signs: dict[str, Sign | None] = {}
         self._established: dict[str, Strength] = {}
+        self._found: dict[str, Found] = {}
+        self._groups: dict[str, Group] = {}
         self._trial_of: dict[str, str] = {}
         self._members: dict[str, list[str]] = {}
         self._open_directories: set[str] = set()
@@ -85,7 +93,7 @@ class Layout:
 
     def _regroup(self, listings: Mapping[str, Listing]) -> set[str]:
         """Assign each directory to its nearest trial. Returns the trials that gained or lost."""
-        for cache in (self._claims, self._signs, self._established):
+        for cache in (self._claims, self._signs, self._established, self._found):
             for directory in cache.keys() - listings.keys():
                 del cache[directory]
         parents_first = sorted(listings)
@@ -96,6 +104,7 @@ class Layout:
                 parent in self._open_directories and name not in self._claims[parent]
             ):
                 self._open_directories.add(directory)
+        groups = self._groups
         trials = self._find_trials()
         members = defaultdict(list)
         self._trial_of = {}
@@ -105,7 +114,11 @@ class Layout:
             self._trial_of[directory] = trial
             members[trial].append(directory)
         earlier, self._members = self._members, dict(members)
-        return {trial for trial in members if members[trial] != earlier.get(trial)}
+        return {
+            trial
+            for trial in members
+            if members[trial] != earlier.get(trial) or groups.get(trial) != self._groups.get(trial)
+        }
 
     def _find_trials(self) -> set[str]:
         if self._globs is not None:
@@ -114,12 +127,17 @@ class Layout:
         strengths = self._established
         for sign in filter(None, map(self._signs.get, self._open_directories)):
             strengths[sign.trial] = max(sign.strength, strengths.get(sign.trial, sign.strength))
-        return choose_trials(strengths) & self._open_directories
+            self._found[sign.trial] = sign.found | self._found.get(sign.trial, sign.found)
+        trials = choose_trials(strengths) & self._open_directories
+        if self._finder.single_run:
+            self._groups = self._joiner.join({trial: self._found[trial] for trial in trials})
+        joined = {member for group in self._groups.values() for member in group.members}
+        return (trials - joined) | self._groups.keys()
 
     def _view(self, trial: str, listings: Mapping[str, Listing]) -> TrialView:
         members = self._members[trial]
-        return TrialView(
-            trial,
-            {directory: listings[directory] for directory in members},
-            {d: self._claims[d] for d in members if d in self._open_directories},
-        )
+        own = {directory: listings[directory] for directory in members}
+        claims = {d: self._claims[d] for d in members if d in self._open_directories}
+        if (group := self._groups.get(trial)) and group.homes != (trial,):
+            return JoinedView(trial, own, claims, group.homes)
+        return TrialView(trial, own, claims)

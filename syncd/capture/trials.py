@@ -2,11 +2,11 @@
 
 import re
 import stat
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Flag, IntEnum, auto
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from syncd.base.paths import ancestors, join, name_of, parent_of
 from syncd.capture.logs import LogFormat, log_format
@@ -32,15 +32,33 @@ class Strength(IntEnum):
     """Ray or Hydra made the directory for one training, so nothing below is a trial of its own."""
 
 
+class Found(Flag):
+    """What a sign consists of."""
+
+    CHECKPOINTS = auto()
+    STATES = auto()
+    """Metrics inside checkpoints."""
+    EVENTS = auto()
+    LOGS = auto()
+    RAY = auto()
+
+
 class Sign(NamedTuple):
     trial: str
     strength: Strength
+    found: Found = Found.LOGS
+
+
+class Readers(Protocol):
+    """What the readers of metrics can tell about a file."""
+
+    def is_metrics(self, path: str) -> bool: ...
 
 
 @dataclass(frozen=True)
 class TrialFinder:
     root: Path
-    is_metrics: Callable[[str], bool]
+    readers: Readers
     single_run: bool = False
     """Each start of the trainer is an attempt of one trial, whatever directory it opens."""
 
@@ -49,9 +67,9 @@ class TrialFinder:
     ) -> Sign | None:
         """The trial that a directory's entries speak of. `checkpoints` are names in it."""
         entries = listings[directory].entries
-        if ".hydra" in entries or (
-            "params.json" in entries and ("params.pkl" in entries or "result.json" in entries)
-        ):
+        if "params.json" in entries and ("params.pkl" in entries or "result.json" in entries):
+            return Sign(directory, Strength.FRAMEWORK, Found.RAY)
+        if ".hydra" in entries:
             return Sign(directory, Strength.FRAMEWORK)
         if metrics := self.metrics_in(directory, listings):
             return self._sign_of_metrics(directory, listings, metrics)
@@ -60,15 +78,15 @@ class TrialFinder:
         inner = [join(directory, name) for name in checkpoints]
         if not inner:
             return None
-        holds_metrics = any(self.metrics_in(path, listings) for path in inner if path in listings)
-        strength = Strength.METRICS if holds_metrics else Strength.CHECKPOINTS
-        return Sign(self._holder(directory, listings), strength)
+        if any(self.metrics_in(path, listings) for path in inner if path in listings):
+            return Sign(self._holder(directory, listings), Strength.METRICS, Found.STATES)
+        return Sign(self._holder(directory, listings), Strength.CHECKPOINTS, Found.CHECKPOINTS)
 
     def metrics_in(self, directory: str, listings: Mapping[str, Listing]) -> list[str]:
         return [
             name
             for name, stamp in listings[directory].entries.items()
-            if stat.S_ISREG(stamp.mode) and self.is_metrics(join(directory, name))
+            if stat.S_ISREG(stamp.mode) and self.readers.is_metrics(join(directory, name))
         ]
 
     def _sign_of_metrics(
@@ -84,7 +102,7 @@ class TrialFinder:
                 or any(_TRAINER_EVENT_TAG in start for start in starts)
                 or any(name.startswith("checkpoint-") for name in listings[above].entries)
             ):
-                return Sign(above, Strength.METRICS)
+                return Sign(above, Strength.METRICS, Found.EVENTS)
             if all(len(start) <= _BARE_EVENT_FILE_BYTES for start in starts):
                 return None
         if all(map(_is_event_file, names)):
@@ -92,7 +110,8 @@ class TrialFinder:
             writers = (
                 a for a in ancestors(directory) if any(map(_is_event_file, listings[a].entries))
             )
-            directory = next(writers, directory)
+            holder = self._holder(next(writers, directory), listings)
+            return Sign(holder, Strength.METRICS, Found.EVENTS)
         return Sign(self._holder(directory, listings), Strength.METRICS)
 
     def _holder(self, directory: str, listings: Mapping[str, Listing]) -> str:

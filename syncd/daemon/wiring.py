@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from syncd.base import linux
@@ -10,6 +11,7 @@ from syncd.capture.capturer import Capturer
 from syncd.capture.checkpoints.endings import Endings
 from syncd.capture.claims import Claimer
 from syncd.capture.exclusions import Exclusions
+from syncd.capture.joining import Joiner
 from syncd.capture.layout import Layout
 from syncd.capture.readiness import Settling
 from syncd.capture.recognition import Kinds
@@ -18,6 +20,7 @@ from syncd.capture.scanner import Scanner
 from syncd.capture.trials import TrialFinder
 from syncd.capture.writers import Writers
 from syncd.config.settings import Settings
+from syncd.daemon.known_trials import known_trials
 from syncd.errors import UsageError
 from syncd.metrics import Experiment, MetricsPipeline
 from syncd.metrics.readers import Catalog
@@ -47,7 +50,7 @@ def capture_for(settings: Settings, catalog: Catalog, ours: list[Path]) -> tuple
     _check_root(settings.root, ours)
     rules = Exclusions(settings.root, include=settings.include, exclude=settings.exclude, ours=ours)
     root, kinds = Root(settings.root, rules), Kinds()
-    finder = TrialFinder(settings.root, catalog.is_metrics, settings.is_single_run)
+    finder = TrialFinder(settings.root, catalog, settings.is_single_run)
     settling = Settling(Writers(settings.root), settings.settle)
     claimer = Claimer(
         root,
@@ -58,10 +61,12 @@ def capture_for(settings: Settings, catalog: Catalog, ours: list[Path]) -> tuple
         checkpoints=settings.checkpoints,
         resume_from=settings.resume_from,
     )
+    asked = partial(open_store, settings) if settings.to and not settings.dry_run else None
+    joiner = Joiner(settings.root, partial(known_trials, ours[0], asked))
     is_polled = settings.poll or settings.once or settings.dry_run
     scanner = Scanner(
         root,
-        Layout(claimer, finder, () if settings.trial else settings.trials or None),
+        Layout(claimer, finder, joiner, () if settings.trial else settings.trials or None),
         poll_seconds=settings.interval,
         use_events=not (is_polled or linux.network_filesystem(settings.root)),
     )

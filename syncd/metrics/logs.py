@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from blake3 import blake3
+from msgspec.structs import replace
 
 from syncd.capture.trial import Stamp
 from syncd.capture.writers import Writers
 from syncd.metrics.readers.plugin_errors import naming_the_plugin
-from syncd.metrics.readers.protocol import Batch, Reader, ReadRequest
+from syncd.metrics.readers.protocol import Batch, Reader, ReadRequest, Rewritten
 from syncd.metrics.records import Bookmark
 
 # A seal covers this much at each end of what was read, so an append costs the same in any log.
@@ -28,22 +29,32 @@ class Log:
     ) -> None:
         self._file = file
         self._directory = directory
-        self._path = path
+        self.path = path
         self._reader = reader
         self._step_key = step_key
         self.stamp = Stamp.of(os.fstat(file.fileno()))
 
     def has_writer(self, writers: Writers) -> bool | None:
-        return writers.has_writer(self._directory / self._path, self._file.fileno())
+        return writers.has_writer(self._directory / self.path, self._file.fileno())
 
     def extends(self, bookmark: Bookmark) -> bool:
         """Whether the log still starts with what was read from it."""
         return bookmark.offset == 0 or self._seal(bookmark.offset) == bookmark.seal
 
+    def find_place(self, bookmark: Bookmark) -> Bookmark | None:
+        """The bookmark, moved to where the same records end in a log that was written anew."""
+        if not (isinstance(self._reader, Rewritten) and bookmark.memo):
+            return None
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            if not (found := self._reader.find_place(file, bookmark.memo)):
+                return None
+        moved = replace(bookmark, offset=found[0], memo=found[1], seal=self._seal(found[0]))
+        return moved if Stamp.of(os.fstat(self._file.fileno())) == self.stamp else None
+
     def read(self, bookmark: Bookmark, *, closed: bool = False) -> tuple[Batch, bytes] | None:
         """The next records and the seal after them, or None if the log was rewritten meanwhile."""
         ahead = self._bytes(bookmark.offset, _GUARDED_BYTES)
-        request = ReadRequest(self._path, bookmark.offset, bookmark.memo, self._step_key, closed)
+        request = ReadRequest(self.path, bookmark.offset, bookmark.memo, self._step_key, closed)
         # A buffer of its own for each read: an older one could hold bytes from before a rewrite.
         with (
             open(self._file.fileno(), "rb", closefd=False) as file,

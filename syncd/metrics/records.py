@@ -50,6 +50,9 @@ class TrialState(Struct, frozen=True):
     source_agreed: bool = False
     """A run has this source on record, so it can no longer change."""
 
+    home: str | None = None
+    """In a trial that was joined from several folders, the one that the run is known by."""
+
     origin: str | None = None
     """The log whose first row is part of the identity, where there is no experiment."""
 

@@ -11,6 +11,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from syncd.capture.joining import JoinedTrial
 from syncd.capture.trial import Stamp, Trial
 from syncd.capture.writers import Writers
 from syncd.errors import SyncdError
@@ -21,7 +22,7 @@ from syncd.metrics.protocol import Checkpoint, Details
 from syncd.metrics.readers import Catalog, Description, Source, Sources, describe, names
 from syncd.metrics.readers.epochs import Epochs, count_through
 from syncd.metrics.readers.protocol import Batch, Record
-from syncd.metrics.records import Bookmark
+from syncd.metrics.records import Bookmark, TrialState
 from syncd.metrics.trial_journal import TrialJournal, TrialJournals
 from syncd.status import State
 
@@ -96,6 +97,9 @@ class Tailer:
         events, trial = len(self.events), self.trial
         if trial is None:
             return None
+        if self.forgotten and self.trial_journal and self.trial_journal.record.name != self.name:
+            self.trial_journal = None  # it is now a part of another trial, which reads on
+            return None
         try:
             trial = _with_fresh_logs(trial, self._paths)
             description = describe(trial)
@@ -109,15 +113,15 @@ class Tailer:
         if trial_journal.record.rows > rows and not (self._announced or description.announced):
             trial_journal.change(announced=None)  # an earlier process said that, of earlier rows
         trial_journal.change(
-            name=self.name,
-            named=trial.named or self._options.single_run or bool(description.announced),
             details=_details(trial, description, trial_journal.record.details),
         )
+        if caught_up and trial_journal.record.identity and not self._rewritten_at:
+            self._apply(events, description, trial_journal)
+        is_named = trial.named or bool(description.announced)
+        trial_journal.change(named=is_named or self._is_the_jobs(trial_journal.record))
         if not caught_up:
             return 0.0
         self._check_step_key(trial_journal)
-        if trial_journal.record.identity and not self._rewritten_at:
-            self._apply(events, description, trial_journal)
         if self.settling:
             return _RECHECK_SECONDS
         # Closing a log changes nothing that a scan would see.
@@ -132,20 +136,33 @@ class Tailer:
         self, trial: Trial, description: Description, trial_journals: TrialJournals
     ) -> TrialJournal:
         trial_journal = self.trial_journal or trial_journals.named(self.name)
+        record = trial_journal.record if trial_journal else None
+        if record and (record.name, record.home) != (self.name, _home_of(trial)):
+            trial_journal = None  # folders were joined, or have fallen apart
         if self._options.anonymous:
             trial_journal = trial_journal or trial_journals.of("", self.name)
         elif description.trial_id and not trial.named:
             trial_journal = trial_journals.of(description.trial_id, self.name)
         elif trial_journal is None:
             trial_journal = trial_journals.of(self.name or ".", self.name)
-        return self._use(trial_journal)
+        return self._use(trial_journal, trial)
 
-    def _use(self, trial_journal: TrialJournal) -> TrialJournal:
-        if trial_journal is not self.trial_journal:
-            if self.trial_journal:
-                self.trial_journal.followed = False
+    def _use(self, trial_journal: TrialJournal, trial: Trial) -> TrialJournal:
+        earlier = self.trial_journal
+        if trial_journal is not earlier:
+            if earlier and earlier.record.name == self.name:
+                earlier.followed = False
+            if earlier and _home_of(trial) and not earlier.record.rows:  # saves came before logs
+                for number in range(1, earlier.record.checkpoints + 1):
+                    trial_journal.note(earlier.journal.checkpoint(earlier.number, number))
             self.trial_journal, self._exhausted = trial_journal, {}
+        trial_journal.change(name=self.name, home=_home_of(trial))
         return trial_journal
+
+    def _is_the_jobs(self, record: TrialState) -> bool:
+        """Whether a trial without rows is to have a run. One save may only be ahead of the logs."""
+        saves_on = not self.name and record.checkpoints > 1
+        return self._options.single_run and bool(record.source or record.announced or saves_on)
 
     def _apply(self, events: int, description: Description, trial_journal: TrialJournal) -> None:
         for event in list(self.events.copy())[:events]:
@@ -181,20 +198,23 @@ class Tailer:
         )
         files = sources.files if sources else ()
         self._keep_only({source.path for source in files})
-        for path in trial_journal.bookmarks.keys() - self._paths:
+        for path in trial_journal.bookmarks.keys() - {s.lineage or s.path for s in files}:
             trial_journal.rewind(path)
         self._log_omissions(trial, sources)
         if sources:
             trial_journal.change(source=sources.choice)
         settling = False
-        for source in (self._keep_apart(source, trial_journal) for source in files):
-            reader = options.catalog.reader(source.path)
+        for found in files:
+            path, reader = found.path, options.catalog.reader(found.path)
+            # The journal knows a log by its lineage, if it has one.
+            source = dataclasses.replace(found, path=found.lineage or path)
+            source = self._keep_apart(source, trial_journal)
             step_key = options.step_key or source.step_key
             bookmark = trial_journal.bookmarks.get(source.path)
             if source.step_key and bookmark and bookmark.step is not None:
                 step_key = bookmark.step_key  # more rows must not change a log's axis
             try:
-                with open_log(trial.directory, source.path, reader, step_key) as opened:
+                with open_log(trial.directory, path, reader, step_key) as opened:
                     outcome = self._read_log(
                         opened, source, trial_journal, trial_journals, deadline
                     )
@@ -203,9 +223,9 @@ class Tailer:
             except JournalError:
                 raise
             except (OSError, SyncdError) as error:
-                self.report(source.path, f"cannot read {trial.directory / source.path}: {error}")
+                self.report(path, f"cannot read {trial.directory / path}: {error}")
                 continue
-            self.errors = {path: why for path, why in self.errors.items() if path != source.path}
+            self.errors = {other: why for other, why in self.errors.items() if other != path}
             if outcome == "more":
                 return False
             settling |= outcome == "settling"
@@ -242,21 +262,24 @@ class Tailer:
         trial_journals: TrialJournals,
         deadline: float,
     ) -> Literal["read", "more", "settling"]:
-        path = source.path
-        if path in trial_journal.bookmarks and self._exhausted.get(path) == opened.stamp:
+        path, name = opened.path, source.path
+        if name in trial_journal.bookmarks and self._exhausted.get(path) == opened.stamp:
             return "read"
-        if not opened.extends(trial_journal.bookmarks.get(path, Bookmark())):
+        bookmark = trial_journal.bookmarks.get(name, Bookmark())
+        if moved := opened.find_place(bookmark):
+            trial_journal.bookmarks[name] = moved  # saved with the next batch
+        elif not opened.extends(bookmark):
             # Part way through a rewrite, a log can hold lines that are half old and half new.
             noticed = self._rewritten_at.setdefault(path, time.monotonic())
             if time.monotonic() - noticed < self._options.settle and not self._at_rest(
                 opened, path
             ):
                 return "settling"
-            trial_journal.rewind(path)
+            trial_journal.rewind(name)
         self._rewritten_at.pop(path, None)
 
         def journal(batch: Batch, seal: bytes | None) -> None:
-            if batch.records and not trial_journal.bookmarks.get(path, Bookmark()).records:
+            if batch.records and not trial_journal.bookmarks.get(name, Bookmark()).records:
                 self._check_identity(batch.records[0], path, trial_journals)
                 self._log_step_key(path, batch)
             if self._options.catalog.is_table(path):
@@ -267,7 +290,7 @@ class Tailer:
             )
 
         while True:
-            bookmark = trial_journal.bookmarks.get(path, Bookmark())
+            bookmark = trial_journal.bookmarks.get(name, Bookmark())
             if (found := opened.read(bookmark)) is None:
                 return "settling"
             batch, seal = found
@@ -319,8 +342,9 @@ class Tailer:
             trial = _with_fresh_logs(trial, [path])
             self._journal_for(trial, describe(trial), trial_journals)
         elif trial_journal.record.origin in (None, path):
-            identity = digest(self.name, content_of(first, ("", "")))
-            self._use(trial_journals.of(identity, self.name)).change(origin=path)
+            name = trial.homes[0] if isinstance(trial, JoinedTrial) else self.name
+            identity = digest(name, content_of(first, ("", "")))
+            self._use(trial_journals.of(identity, self.name), trial).change(origin=path)
         if self.trial_journal is not trial_journal:
             raise _OtherTrialError
 
@@ -371,10 +395,14 @@ def _counted_through(batch: Batch, source: Source, trial_journal: TrialJournal) 
     return dataclasses.replace(batch, records=records)
 
 
+def _home_of(trial: Trial) -> str | None:
+    return trial.home if isinstance(trial, JoinedTrial) else None
+
+
 def _with_fresh_logs(trial: Trial, paths: Iterable[str]) -> Trial:
     """The trial with these stamps renewed, since a description is only as new as its stamps."""
     files = dict(trial.files)
-    for path in paths:
+    for path in files.keys() & paths:
         with contextlib.suppress(OSError):  # reading it will tell
             files[path] = Stamp.of((trial.directory / path).stat())
     return dataclasses.replace(trial, files=files)

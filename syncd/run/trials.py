@@ -1,5 +1,6 @@
 """Tells the command's trials from others that lie in the same root."""
 
+from syncd.capture.joining import JoinedView
 from syncd.capture.scanner import Scanner
 from syncd.capture.view import TrialView
 from syncd.config.settings import Settings
@@ -26,8 +27,15 @@ class CommandTrials:
         return sorted(t for t in self._known if t in views and not self._has_ended(views[t]))
 
     def at_the_end(self) -> list[str]:
-        """A command that has written no log gets the root's run, to show how it ended."""
-        return self.now() or ([] if self._known else [""])
+        """A command that has written no log gets a run too, to show how it ended."""
+        if (trials := self.now()) or self._known:
+            return trials
+        saving = [t for t, view in self._scanner.views.items() if view.with_checkpoints]
+        return (
+            saving
+            if len(saving) == 1 and self._has_changed(self._scanner.views[saving[0]])
+            else [""]
+        )
 
     def _with_runs(self) -> list[str]:
         root, name = self._settings.root, self._settings.trial
@@ -45,5 +53,6 @@ class CommandTrials:
 
     def _has_ended(self, view: TrialView) -> bool:
         description = describe(view.as_trial(self._settings.root))
-        is_one_of_many = len(self._known) > 1 or description.trial_id is not None
+        is_of_ray = description.trial_id is not None and not isinstance(view, JoinedView)
+        is_one_of_many = is_of_ray or len(self._known & self._scanner.views.keys()) > 1
         return is_one_of_many and description.state in {"finished", "failed"}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from syncd.base import registry
 from syncd.base.redaction import MASK, is_secret_setting, redact_setting
 from syncd.base.text import decode
+from syncd.capture.joining import JoinedTrial
 from syncd.capture.trial import Trial
 from syncd.errors import SyncdError, UsageError
 from syncd.metrics.readers import axis, limits, names, sampling, unread
@@ -32,6 +33,7 @@ _GUESSING = frozenset({"csv", "jsonl"})
 
 _MAYBE_ROWS = (".json", "progress.txt", "log.txt", "training.log")
 _TRAINER_STATE = "huggingface"
+_IN_ANOTHER_FORMAT = "this run is read from {} files; --metrics can name both formats"
 _NO_START = sampling.Start(frozenset(), False, None)
 
 
@@ -49,6 +51,9 @@ class Source:
 
     step_key: str | None = None
     """The step, where the rows show a better one than the reader would take by its name."""
+
+    lineage: str | None = None
+    """Stands for a log that each save writes anew under another path."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +132,8 @@ class Catalog:
         An `anonymous` trial is known by its first row, so its first log must stay the first.
         Until a trial has `begun` to give rows, only the format in `chosen` is binding.
         """
+        if isinstance(trial, JoinedTrial):
+            return self._joined_sources(trial, chosen, anonymous=anonymous, begun=begun)
         if not trial.named and names.is_tracker_copy(f"{trial.name}/"):
             return None
         form, step_keys = _parse_choice(chosen)
@@ -159,6 +166,9 @@ class Catalog:
 
     def passed_over(self, trial: Trial, sources: Sources | None) -> Iterator[tuple[str, str]]:
         """The files that a user may well take for logs, each with why it is not read."""
+        if isinstance(trial, JoinedTrial):
+            yield from self._passed_over_in_parts(trial, sources)
+            return
         if names.is_tracker_copy(f"{trial.name}/"):
             return
         form = _parse_choice(sources.choice)[0] if sources else None
@@ -179,7 +189,7 @@ class Catalog:
             ):
                 yield path, why
             elif form in _GUESSING and name != form and self._adds_series(trial, start, read):
-                yield path, f"this run is read from {form} files; --metrics can name both formats"
+                yield path, _IN_ANOTHER_FORMAT.format(form)
 
     def tidy(self, record: Record, source: Source) -> Record:
         """Prefix the keys, drop the excluded ones and mask secrets. The step keeps its name."""
@@ -196,6 +206,37 @@ class Catalog:
             else:
                 values[name] = value
         return dataclasses.replace(record, values=values)
+
+    def _joined_sources(
+        self, trial: JoinedTrial, chosen: str | None, *, anonymous: bool, begun: bool
+    ) -> Sources | None:
+        """Each folder's keys are as if it were alone, and so are the row ids of the first."""
+        files: list[Source] = []
+        for number, (folder, part) in enumerate(trial.parts()):
+            if found := self.sources(part, chosen, anonymous=anonymous, begun=begun):
+                chosen, begun = found.choice, True
+                start = f"{part.name}/" if number else ""
+                files += (
+                    dataclasses.replace(
+                        each,
+                        path=folder + each.path,
+                        attempt_group=start + each.attempt_group,
+                        lineage=each.lineage and start + each.lineage,
+                    )
+                    for each in found.files
+                )
+        return Sources(chosen, files) if chosen and files else None
+
+    def _passed_over_in_parts(
+        self, trial: JoinedTrial, sources: Sources | None
+    ) -> Iterator[tuple[str, str]]:
+        chosen = sources.choice if sources else None
+        for folder, part in trial.parts():
+            read = self.sources(part, chosen)
+            other = None if read else self.sources(part, None)
+            for source in other.files if other and other.choice != _TRAINER_STATE else ():
+                yield folder + source.path, _IN_ANOTHER_FORMAT.format(_parse_choice(chosen)[0])
+            yield from ((folder + path, why) for path, why in self.passed_over(part, read or other))
 
     def _claimant(self, path: str) -> str | None:
         for name, reader in self._readers.items():
@@ -239,7 +280,10 @@ class Catalog:
                 prefix, subject = names.prefix(path), names.subject(path)
                 if (prefix, subject) in clashing:
                     prefix += f"{subject}/"
-                files.append(Source(path, prefix, names.attempt_group(path), step_key_of(path)))
+                group = names.attempt_group(path)
+                is_state = self._claimant(path) == _TRAINER_STATE
+                lineage = f"{prefix}{group}/{names.file_name(path)}" if is_state else None
+                files.append(Source(path, prefix, group, step_key_of(path), lineage))
             return _oldest_first(files)
 
         files = describe(paths, paths) + describe(further, [*paths, *further])

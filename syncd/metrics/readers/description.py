@@ -4,10 +4,11 @@ import contextlib
 import re
 import stat
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
+from syncd.capture.joining import JoinedTrial
 from syncd.capture.trial import Stamp, Trial
 from syncd.metrics.readers import huggingface, names, ray, ray_state, tensorboard
 from syncd.metrics.readers.config import Config, flat_config, read_json, read_yaml
@@ -49,7 +50,7 @@ class Description:
     """Flat, with secrets masked."""
 
     trial_id: str | None = None
-    """Ray's, which survives a change of directory. Unknown until the first result."""
+    """What the run is known by, if not by the trial's name. Ray's is unknown until a result."""
 
     name: str | None = None
     group: str | None = None
@@ -66,6 +67,8 @@ class Description:
 
 def describe(trial: Trial) -> Description:
     """Reads only files whose stamps changed. One that is torn counts as it last was when whole."""
+    if isinstance(trial, JoinedTrial):
+        return _describe_joined(trial)
     if told := ray.told(trial):
         return Description(
             told.config,
@@ -93,6 +96,21 @@ def describe(trial: Trial) -> Description:
         group=_label(config, "run_group"),
         tags=re.findall(r'"([^"\\]+)"', tags) if isinstance(tags, str) else (),
         state="finished" if newest and newest[1].finished else None,
+    )
+
+
+def _describe_joined(trial: JoinedTrial) -> Description:
+    """The labels are those of the first folder, whose run it is. The settings are the newest."""
+    parts = [part for _, part in trial.parts()]
+    whole = Trial(trial.name, trial.directory, trial.files, is_kept_above=trial.is_kept_above)
+    described = [describe(each) for each in (whole, *parts)]
+    first = described[1]
+    return replace(
+        first,
+        config={key: value for each in described for key, value in each.config.items()},
+        trial_id=trial.home,
+        name=first.name or parts[0].name or parts[0].directory.name,
+        state=described[-1].state,
     )
 
 

@@ -19,7 +19,11 @@ STATE_FILE = "trainer_state.json"
 
 _STEP_KEY = "step"
 _HISTORY = re.compile(rb'"log_history"\s*:\s*\[')
-_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+("|\\?\Z)|[\[\]{}]', re.DOTALL)
+_TEXT = rb'"(?:[^"\\]++|\\.)*+'
+# An object with nothing nested in it is one token, which is several times as fast.
+_TOKEN = re.compile(
+    rb'(?P<flat>\{(?:[^"\[\]{}]++|%b")*+\})|%b(?:"|\\?\Z)|[\[\]{}]' % (_TEXT, _TEXT), re.DOTALL
+)
 _COUNTER = re.compile(rb'"(global_step|max_steps)"\s*:\s*(\d{1,18})')
 _EDGE_BYTES = 64 * 1024
 
@@ -27,6 +31,10 @@ _EDGE_BYTES = 64 * 1024
 class _Place(msgspec.Struct):
     line: int = 1
     ended: bool = False
+
+    length: int = 0
+    checksum: int = 0
+    """Of the bytes from the start of the list to the end of the last entry that was read."""
 
 
 class History(NamedTuple):
@@ -68,7 +76,22 @@ class HuggingFaceReader:
                 skipped.append(Skipped(place.line, str(error)))
             place.line += entry.count(b"\n")
             offset += len(gap) + len(entry)
+            if entry and not place.ended:
+                place.length += len(gap) + len(entry)
+                place.checksum = zlib.crc32(gap + entry, place.checksum)
         return Batch(records, offset, msgspec.msgpack.encode(place), skipped, step_key)
+
+    def find_place(self, file: BinaryIO, memo: bytes) -> tuple[int, bytes] | None:
+        known = msgspec.msgpack.decode(memo, type=_Place)
+        if not (known.length and (found := _next_entries(file, ReadRequest(STATE_FILE)))):
+            return None
+        head, checksum = found[0][0], 0
+        line, end = 1 + head.count(b"\n"), len(head) + known.length
+        for offset in range(file.seek(len(head)), end, limits.BATCH_BYTES):
+            block = file.read(min(limits.BATCH_BYTES, end - offset))
+            line, checksum = line + block.count(b"\n"), zlib.crc32(block, checksum)
+        place = msgspec.structs.replace(known, line=line, ended=False)
+        return (end, msgspec.msgpack.encode(place)) if checksum == known.checksum else None
 
 
 def newest(trial: Trial, paths: Sequence[str]) -> tuple[str, History] | None:
@@ -109,7 +132,10 @@ def _entries(window: bytes, path: str) -> Iterator[tuple[bytes, bytes]]:
     """The whole items of a list, and its closing bracket, each with what comes before it."""
     depth = consumed = start = 0
     for token in _TOKEN.finditer(window):
-        if token[0] in {b"{", b"["}:
+        if token["flat"] and depth == 0:
+            yield window[consumed : token.start()], token[0]
+            consumed = token.end()
+        elif token[0] in {b"{", b"["}:
             start = start if depth else token.start()
             depth += 1
             if depth > limits.DEPTH:
@@ -130,21 +156,19 @@ def _entries(window: bytes, path: str) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _summarize(file: BinaryIO) -> History | None:
-    reader, request = HuggingFaceReader(), ReadRequest(STATE_FILE)
-    fingerprint = bytearray()
-    finished = False
-    while (batch := reader.read(file, request)).offset != request.offset:
-        request = ReadRequest(STATE_FILE, batch.offset, batch.memo)
-        for record in batch.records:
-            fingerprint += zlib.crc32(repr(sorted(record.values.items())).encode()).to_bytes(4)
-            # Only the entry that ends a training has this; evaluations may follow it.
-            finished = "train_runtime" in record.values or (
-                finished and "loss" not in record.values
-            )
-    file.seek(request.offset)
+    """Parses no entry, since each save brings a file with all of them."""
+    fingerprint, offset, entry, finished = bytearray(), 0, b"", False
+    while entry != b"]":
+        if not (found := _next_entries(file, ReadRequest(STATE_FILE, offset))):
+            return None
+        for gap, entry in found:
+            offset += len(gap) + len(entry)
+            if entry.startswith(b"{"):
+                fingerprint += zlib.crc32(entry.translate(None, b" \t\r\n")).to_bytes(4)
+                # Only the entry that ends a training has this; evaluations may follow it.
+                finished = b'"train_runtime"' in entry or (finished and b'"loss"' not in entry)
+    file.seek(offset)
     tail = file.read(limits.RECORD_BYTES)
-    if not msgspec.msgpack.decode(batch.memo, type=_Place).ended:
-        return None
     parse_object('{"log_history": []' + decode(tail))  # Raises if the file is torn.
     file.seek(0)
     counters = {key: int(n) for key, n in _COUNTER.findall(file.read(_EDGE_BYTES) + tail)}

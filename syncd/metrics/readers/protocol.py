@@ -91,6 +91,14 @@ class Reader(Protocol):
 
 
 @runtime_checkable
+class Rewritten(Protocol):
+    """What a built-in reader adds if each save moves the same records to other offsets."""
+
+    def find_place(self, file: BinaryIO, memo: bytes) -> tuple[int, bytes] | None:
+        """The offset and memo to go on from, if the file still has all that `memo` has seen."""
+
+
+@runtime_checkable
 class Selective(Protocol):
     """What a reader adds when a name does not prove that a file is worth reading."""
 
