@@ -8,10 +8,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 from syncd.base import linux, paths
 from syncd.base.parallel import run_all
-from syncd.config.units import MIB
+from syncd.config.units import KIB, MIB
 from syncd.store import packs
 from syncd.store.backends import Backend
 from syncd.store.backends.local import sync_directory
@@ -22,6 +23,7 @@ from syncd.store.restore_plan import RestorePlan
 from syncd.store.snapshot import IMPLIED_DIRECTORY
 
 TEMPORARY_PREFIX = ".syncd-tmp-"
+_HOLE = bytes(16 * KIB)
 
 
 class Restorer:
@@ -79,6 +81,8 @@ class Restorer:
         for path, file in self.files.items():
             staged[path].unlink(missing_ok=True)
             staged[path].touch(0o600, exist_ok=False)
+            if file.size >= len(_HOLE):
+                os.truncate(staged[path], file.size)
             offset = 0
             for extent in file.content.extents:
                 places[extent].append((staged[path], offset))
@@ -91,8 +95,7 @@ class Restorer:
             for extent, data in packs.read_group(self._backend, group):
                 for place, offset in places[extent]:
                     with open(place, "r+b") as output:
-                        output.seek(offset)
-                        output.write(data)
+                        _write_sparsely(output, offset, data)
                         if len(data) >= MIB:
                             linux.start_writing_out(output.fileno(), offset, len(data))
             with reporting:
@@ -136,6 +139,16 @@ class Restorer:
         if _is_directory(place):
             _remove(place)
         staged.replace(place)
+
+
+def _write_sparsely(output: BinaryIO, offset: int, data: bytes) -> None:
+    """Blocks of zeros are left as holes, or a sparse file could outgrow the disk."""
+    start, step = 0, len(_HOLE)
+    holes = [at for at in range(-offset % step, len(data), step) if data.startswith(_HOLE, at)]
+    for end in (*holes, len(data)):
+        output.seek(offset + start)
+        output.write(memoryview(data)[start:end])
+        start = end + step
 
 
 def _set_metadata(place: Path, entry: Entry) -> None:

@@ -180,3 +180,12 @@ def test_a_writer_goes_on_past_a_damaged_head(filled, url, writer, caplog):
     assert "snapshot 2" in caplog.text
     assert Store(url).prune().removed == (2,)
     assert Store(url).verify(data=True).sound == (1, 3)
+
+
+def test_a_sparse_file_comes_back_sparse(url, target):
+    data = b"head" + bytes(20_000_000) + noise(70_000) + bytes(3_000_000)
+    with Store(url) as store:
+        save(store.writer("a"), {"t/memmap": data})
+    restore(url, target)
+    assert (target / "t/memmap").read_bytes() == data
+    assert (target / "t/memmap").stat().st_blocks * 512 < 200_000
