@@ -80,6 +80,7 @@ class Tailer:
         self._announced: State | None = None
         self._step_key_checked = False
         self._step_keys: set[str] = set()
+        self._fractional: set[str] = set()
         self._paths: set[str] = set()
         self._omitted: set[str] = set()
         self._exhausted: dict[str, Stamp] = {}
@@ -283,6 +284,7 @@ class Tailer:
                 self._check_identity(batch.records[0], path, trial_journals)
                 self._log_step_key(path, batch)
             if self._options.catalog.is_table(path):
+                self._log_fractions(path, batch)
                 batch = _counted_through(batch, source, trial_journal)
             written = min(opened.stamp.mtime_ns / 1e9, time.time())
             trial_journal.add(
@@ -377,6 +379,16 @@ class Tailer:
         if key not in self._step_keys:
             self._step_keys.add(key)
             log.info("the step of %s is %s", self._where(path), key or "the row's number")
+
+    def _log_fractions(self, path: str, batch: Batch) -> None:
+        steps = (row.values.get(row.step_key or "") for row in batch.records if row.step is None)
+        if path not in self._fractional and any(isinstance(step, float) for step in steps):
+            self._fractional.add(path)
+            log.warning(
+                "%s has fractions under %s, its step, so those rows go to the last whole one; "
+                "log a step that is a whole number",
+                self._where(path), batch.step_key,
+            )  # fmt: skip
 
     def _where(self, path: str) -> str:
         return f"{self.name}/{path}".lstrip("/")

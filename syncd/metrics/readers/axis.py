@@ -1,5 +1,6 @@
 """Checks a log's step against its first rows, and finds a better one where the name misleads."""
 
+import math
 import re
 from collections.abc import Sequence
 from itertools import pairwise
@@ -20,6 +21,9 @@ _COUNTER_OR_SETTING = re.compile(rf"{_FOLDER}((total|num|n)?{_UNIT}|batch)")
 _ROUND = re.compile(rf"{_FOLDER}(epochs?|episode)")
 _ROWS_THAT_TELL = 3
 
+ROW_NUMBER = "#"
+"""In place of a key, for a log whose only counter is a fraction of an epoch."""
+
 _Trend = Literal["grows", "unknown", "unfit"]
 
 
@@ -34,13 +38,17 @@ def epoch_of(record: Record) -> int | None:
 
 def counters(records: Sequence[Record]) -> frozenset[str]:
     """The keys that are named like a step, and hold a whole number in some row."""
-    keys = {k for record in records for k, v in record.values.items() if as_step(v) is not None}
-    return frozenset(key for key in keys if _rank(key) is not None)
+    values = [pair for record in records for pair in record.values.items()]
+    keys = {key for key, value in values if as_step(value) is not None}
+    fractions = {key for key, value in values if isinstance(value, float) and math.isfinite(value)}
+    by_row = [ROW_NUMBER] if any(map(counts_rounds, fractions)) else []
+    return frozenset([*by_row, *(key for key in keys if _rank(key) is not None)])
 
 
 def better_step_key(records: Sequence[Record], by_name: str | None) -> str | None:
     """The key to use in place of the one that the reader took by its name; None if that will do."""
-    trends = {key: _trend(records, key) for key in counters(records)}
+    found = counters(records)
+    trends = {key: _trend(records, key) for key in found - {ROW_NUMBER}}
     is_sound = by_name is not None and trends.get(by_name, "unfit") != "unfit"
     if is_sound and not counts_rounds(by_name or ""):
         return None
@@ -55,7 +63,9 @@ def better_step_key(records: Sequence[Record], by_name: str | None) -> str | Non
         and 2 * rows_with(key) >= rows_with(by_name)
         and not (is_sound and counts_rounds(key))
     ]
-    return min(fit, key=lambda key: (counts_rounds(key), _rank(key), key), default=None)
+    by_row = ROW_NUMBER in found and not is_sound and counts_rounds(by_name or "epoch")
+    last_resort = ROW_NUMBER if by_row else None
+    return min(fit, key=lambda key: (counts_rounds(key), _rank(key), key), default=last_resort)
 
 
 def _squeezed(key: str) -> str:

@@ -158,7 +158,8 @@ class Catalog:
 
     def step_key_of(self, trial: Trial, source: Source) -> str | None:
         """The step of a table, as far as its first rows show."""
-        return source.step_key or self._start(trial, source.path).step_key
+        key = source.step_key or self._start(trial, source.path).step_key
+        return None if key == axis.ROW_NUMBER else key
 
     def is_table(self, path: str) -> bool:
         """Whether a log is CSV or JSON Lines, whose steps mean whatever their writer liked."""
@@ -267,7 +268,10 @@ class Catalog:
                 return None
             start = self._start(trial, path)
             own = start.better_step_key if path in further else None
-            return next((key for key in step_keys if key in start.counters), own)
+            fitting = [key for key in step_keys if key in start.counters]
+            if start.better_step_key != axis.ROW_NUMBER:  # another log's lack is not this one's
+                fitting = [key for key in fitting if key != axis.ROW_NUMBER]
+            return next(iter(fitting), own)
 
         def describe(some: list[str], among: list[str]) -> list[Source]:
             def keys_of(path: str) -> frozenset[str]:
