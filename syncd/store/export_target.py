@@ -9,7 +9,7 @@ from syncd.base.redaction import redact
 from syncd.config.units import MIB
 from syncd.errors import StoreError, SyncdError
 from syncd.store.backends import backend_for
-from syncd.store.backends.clouds import AzureBackend, GcsBackend, S3Backend
+from syncd.store.backends.clouds import AzureBackend, GcsBackend, S3Backend, gcs_filesystem
 from syncd.store.backends.retrying import RetryingBackend
 from syncd.store.entries import Content, hash_of, version_of
 from syncd.store.format import to_bytes
@@ -42,9 +42,8 @@ class ExportTarget:
         self.backend.list(TEMPORARY_PREFIX)  # names a wrong bucket or endpoint within seconds
         with self._failing_to("reach", ""):
             if isinstance(backend, GcsBackend):
-                from gcsfs.core import GCSFileSystem  # see GcsBackend
-
-                self._files, root = GCSFileSystem(**options), GCSFileSystem._strip_protocol(url)
+                self._files = gcs_filesystem(options)
+                root = self._files._strip_protocol(url)
             else:
                 from fsspec.core import url_to_fs
 
