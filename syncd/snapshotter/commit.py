@@ -69,6 +69,9 @@ class Committer:
             changes = [replace(change, rank=self._rank) for change in changes]
         commit = self._writer.commit(changes)
         self._assigned.clear()
+        for trial in (stored.local(claim.trial) for claim in claims):
+            if owner := self._uploads.stored.trial(trial).owners.get(self._rank):
+                self._index.note_claim(trial, owner.epoch)
         for trial in [trial for trial in noted if notes[trial] is noted[trial]]:
             del notes[trial]
         verdicts = (commit.rejected.get(at) for at in range(len(claims), len(changes)))
@@ -148,12 +151,16 @@ class Committer:
         return replace(change, expects={**change.expects, **needed}) if needed else change
 
     def _claims(self, tasks: list[Task], stored: Stored) -> list[Change]:
-        """A lost trial is ours again once the files of its last writer have been restored here."""
-        ours, last_writers = self._writer.name, {}
+        """A lost trial is ours again once the files of its last writer have been restored here.
+
+        So is one that we had taken back, if the store has since gone back to before that.
+        """
+        ours, last_writers, forgotten = self._writer.name, {}, set()
         for trial in {task.trial for task in tasks}:
             owner = stored.trial(trial).owners.get(self._rank)
             if owner and owner.has_displaced(ours):
                 last_writers[trial] = _last_writer(stored.subtree(trial), owner.writer)
+                forgotten |= {trial} if owner.epoch < self._index.claimed_epoch(trial) else set()
         returned = {
             task.trial
             for task in tasks
@@ -164,7 +171,7 @@ class Committer:
             and (writer != ours or (task.outcome.is_restored and _is_a_copy(task)))
         } - {task.trial for task in self._queue.waiting.values() if task.cause is Cause.STALE}
         self._queue.displaced.difference_update(returned)
-        claimed = sorted(returned | self._assigned)
+        claimed = sorted(returned | forgotten | self._assigned)
         return [Change(stored.name(trial), take_over=True, restored=True) for trial in claimed]
 
     def _annotations(self, notes: Mapping[str, Mapping[str, str]], stored: Stored) -> list[Change]:

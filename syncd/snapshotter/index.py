@@ -65,7 +65,7 @@ class SyncIndex:
         return self._select("INDEXED BY seen_by_trial WHERE trial = ?", trial)
 
     def all(self) -> Iterator[tuple[str, Seen]]:
-        return self._select("WHERE path != ?", _LAST_COMMIT)
+        return self._select("WHERE trial != ?", _LAST_COMMIT)
 
     def last_commit(self) -> tuple[int, str]:
         """The number and token of the snapshot that the rows were last true of."""
@@ -74,6 +74,14 @@ class SyncIndex:
 
     def note_commit(self, number: int, token: str) -> None:
         self.update({_LAST_COMMIT: Seen(_LAST_COMMIT, str(number), token)})
+
+    def claimed_epoch(self, trial: str) -> int:
+        """The one that began when this writer last took the trial over; 0 if it never did."""
+        seen = self.get(f"/{trial}/")
+        return int(seen.fingerprint) if seen else 0
+
+    def note_claim(self, trial: str, epoch: int) -> None:
+        self.update({f"/{trial}/": Seen(_LAST_COMMIT, str(epoch), "")})
 
     def update(self, seen: Mapping[str, Seen], forgotten: Iterable[str] = ()) -> None:
         rows = [(os.fsencode(path), os.fsencode(s.trial), *s[1:]) for path, s in seen.items()]

@@ -100,6 +100,21 @@ def test_a_displaced_node_has_the_trial_back_after_a_restore(old, new):
     assert list(new.sync()) == ["t/metrics.jsonl"]
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_takeover_that_the_store_has_lost_is_made_again(old, new, tmp_path, restarts):
+    backup = shutil.copytree(old.store, tmp_path / "backup")
+    old.kill()
+    restore(old.store, old.root, force=True)
+    assert old.sync() == {}
+    shutil.rmtree(old.store)
+    backup.rename(old.store)
+    if restarts:
+        old.kill()
+    write(old / "t/later.txt")
+    assert old.sync() == {}
+    assert "t/later.txt" in old.stored_files()
+
+
 def test_a_restored_log_is_proof_enough_if_the_trainer_has_changed_all_else(old, new):
     old.kill(lose_state=True)
     restore(old.store, old.root, force=True)
