@@ -10,8 +10,9 @@ FRAMEWORKS ?=
 DO ?= kill
 ENVIRONMENTS := $(CURDIR)/.tools/frameworks
 KILL_TEST := tests/frameworks/test_kill.py::test_killed_in_a_save_it_resumes_on_an_empty_disk
+MLFLOWS := $(CURDIR)/.tools/mlflow-servers
 
-.PHONY: bench demo frameworks test quick soak lint environment azurite
+.PHONY: bench bench-wandb demo frameworks mlflow-servers test quick soak lint environment azurite
 
 demo: $(UV)
 	$(SYNC) --no-default-groups --group demo --extra mlflow
@@ -36,6 +37,9 @@ lint: environment
 bench: environment .tools/bench/bin/minio
 	$(BIN)/python -m benchmarks --save
 
+bench-wandb: environment
+	$(BIN)/python -m benchmarks.wandb_runs
+
 .tools/bench/bin/minio:
 	$(CONDA) create --yes --prefix $(CURDIR)/.tools/bench --channel conda-forge \
 		minio-server s5cmd rclone restic
@@ -56,6 +60,23 @@ $(ENVIRONMENTS)/%/ready: tests/frameworks/requirements/%.txt | $(UV)
 	grep ^torch== $< | xargs --no-run-if-empty $(@D)/bin/pip install --quiet --no-compile
 	$(UV) pip install --quiet --python $(@D)/bin/python --requirement $<
 	touch $@
+
+# Old and new MLflow servers on each kind of database, and SageMaker's plugin, outside CI.
+mlflow-servers: environment $(addprefix $(MLFLOWS)/,2.7 3.4 newest sagemaker databases)
+	$(BIN)/pytest --verbose tests/mlflow_servers/check_servers.py
+
+$(MLFLOWS)/2.7: PACKAGES := mlflow==2.7.1 'setuptools<80' 'sqlalchemy<2.1'
+$(MLFLOWS)/3.4: PACKAGES := mlflow==3.4.0
+$(MLFLOWS)/newest: PACKAGES := mlflow psycopg2-binary pymysql
+$(addprefix $(MLFLOWS)/,2.7 3.4 newest): | $(UV)
+	$(UV) venv --quiet --python 3.11 $@
+	$(UV) pip install --quiet --python $@/bin/python $(PACKAGES) || (rm -r $@; false)
+
+$(MLFLOWS)/sagemaker: | $(UV)
+	$(UV) pip install --quiet --no-deps --target $@ sagemaker-mlflow
+
+$(MLFLOWS)/databases:
+	$(CONDA) create --yes --prefix $@ --channel conda-forge postgresql mysql-server
 
 environment: $(UV)
 	$(SYNC) --all-extras

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from syncd.errors import TrackerError
-from syncd.metrics import TrackerDeniedError
+from syncd.metrics import TrackerBusyError, TrackerDeniedError
 
 
 class Point(NamedTuple):
@@ -21,6 +21,7 @@ class RunData:
     start_time: int
     status: str
     deleted: bool
+    artifact_uri: str
     tags: Mapping[str, str]
     params: Mapping[str, str]
 
@@ -48,20 +49,17 @@ class ExistsError(TrackerError):
     pass
 
 
-class BusyError(TrackerError):
-    retry_after = 0.0
-
-
 def error_for(code: str, message: str) -> TrackerError:
     if code in {"UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED"}:
         return TrackerDeniedError(
             f"MLflow refused the credentials: {message}",
             "set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD",
         )
-    kinds = {
+    kinds: dict[str, type[TrackerError]] = {
         "INVALID_PARAMETER_VALUE": InvalidError,
         "RESOURCE_LIMIT_EXCEEDED": InvalidError,
         "QUOTA_EXCEEDED": InvalidError,
+        "REQUEST_LIMIT_EXCEEDED": TrackerBusyError,
         "BAD_REQUEST": UnclearError,
         "INTERNAL_ERROR": InternalError,
         "HTTP 400": UnclearError,

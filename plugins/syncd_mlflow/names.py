@@ -7,6 +7,12 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 KEY = "syncd.id"
+INCOMPLETE = "syncd.incomplete"
+UNSET = "-"
+
+# MLflow charts keys under system/ apart from the model's.
+ROW = "system/syncd/row"  # the value is the row's id, the step its position
+ATTEMPT = "system/syncd/attempt"  # logged with an attempt's first row, with that row's position
 
 _LONGEST = 250
 _ILLEGAL = re.compile(r"[^\w\-./ ]")

@@ -14,8 +14,8 @@ from typing import Any
 import requests
 
 from syncd.errors import TrackerError
-from syncd.metrics import TrackerDeniedError
-from syncd_mlflow.api import BusyError, Point, RunData, error_for
+from syncd.metrics import TrackerBusyError, TrackerDeniedError
+from syncd_mlflow.api import Point, RunData, error_for
 
 _CONNECT_SECONDS = 10
 _HISTORY_PAGE = 25_000
@@ -123,10 +123,10 @@ class RestApi:
         status = response.status_code
         if isinstance(answer, dict) and response.ok:
             return answer
-        if status in {429, 503} and (seconds := _pause_asked_for(response)):
-            busy = BusyError(f"MLflow answered HTTP {status}, and asks for a pause of {seconds} s")
-            busy.retry_after = seconds
-            raise busy
+        if status == 429 or (status == 503 and "Retry-After" in response.headers):
+            cause = answer.get("message") if isinstance(answer, dict) else None
+            problem = f"MLflow answered HTTP {status}: {str(cause or response.reason)[:500]}"
+            raise TrackerBusyError.of(problem, response.headers)
         if isinstance(answer, dict) and "error_code" in answer:
             raise error_for(answer["error_code"], str(answer.get("message", ""))[:500])
         if response.ok:
@@ -141,11 +141,6 @@ class RestApi:
                 "add the name to the server's --allowed-hosts",
             )
         raise error_for(_CODES_OF_PROXIES.get(status, f"HTTP {status}"), cause or response.reason)
-
-
-def _pause_asked_for(response: requests.Response) -> int:
-    asked = (response.headers.get(name, "") for name in ("Retry-After", "RateLimit-Reset"))
-    return next((int(seconds) for seconds in asked if seconds.isdecimal()), 0)
 
 
 def _session() -> requests.Session:
@@ -175,6 +170,7 @@ def _run_data(run: Any) -> RunData:
         start_time=int(info.get("start_time", 0)),
         status=info["status"],
         deleted=info.get("lifecycle_stage") == "deleted",
+        artifact_uri=info.get("artifact_uri", ""),
         tags={tag["key"]: tag.get("value", "") for tag in data.get("tags", [])},
         params={param["key"]: param.get("value", "") for param in data.get("params", [])},
         latest={point["key"]: _point(point) for point in data.get("metrics", [])},

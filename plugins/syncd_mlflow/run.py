@@ -1,11 +1,15 @@
 """One MLflow run."""
 
 import bisect
+import dataclasses
+import json
 import logging
 import math
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
+from pathlib import Path
 from typing import Literal, TypeVar
 
 import msgspec
@@ -20,25 +24,26 @@ from syncd.metrics import (
     RowRefusedError,
     RunLostError,
     RunView,
+    TrackerBusyError,
 )
 from syncd_mlflow.api import Api, MissingError, Point, RunData
 from syncd_mlflow.clock import Timetable
-from syncd_mlflow.names import legal_name
+from syncd_mlflow.names import ATTEMPT, INCOMPLETE, ROW, UNSET, legal_name
+from syncd_mlflow.omissions import Omissions
 from syncd_mlflow.writer import Writer
 
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-# MLflow charts keys under system/ apart from the model's.
-ROW = "system/syncd/row"  # the value is the row's id, the step its position
-ATTEMPT = "system/syncd/attempt"  # logged with an attempt's first row, with that row's position
 _CLAIM, _TIMETABLE, _FINGERPRINT = "syncd.sender", "syncd.timetable", "syncd.fingerprint"
+_NEWEST_CHECKPOINT, _CHECKPOINT, _PARAM = "syncd.checkpoint", "syncd.checkpoint.", "syncd.param."
 
 # A new run gets these at once, so that a quota on tags cannot keep them out later.
-_UNSET = "-"
-RESERVED_TAGS = dict.fromkeys((_TIMETABLE, _FINGERPRINT), _UNSET)
+RESERVED_TAGS = dict.fromkeys((_TIMETABLE, _FINGERPRINT, INCOMPLETE, _NEWEST_CHECKPOINT), UNSET)
 
+_IN_PART = " in part"  # after a fingerprint, so that the next start offers those details again
+_MOST_TAGS_OF_A_KIND = 100
 _LONGEST_VALUE = 5000
 _POINTS_PER_SEND = 10_000
 _ENDS: Mapping[str, Literal["finished", "failed"]] = {
@@ -63,17 +68,34 @@ class MlflowRun:
         self._last_timestamp = 0
         self._last_attempt = 0
         self._writer = Writer(api, data, self._refresh)
-        self.set_aside = self._writer.set_aside
+        self._omissions = Omissions(api, data, self._writer)
+        self._refused_details: dict[str, str] = {}
+        self._refused_checkpoints: dict[str, str] = {}
+        self._offered: str | None = None
+        self._uploaded: dict[str, object] | None = None
+
+    @property
+    def set_aside(self) -> dict[str, str]:
+        return self._refused_details | self._refused_checkpoints | self._omissions.set_aside
+
+    @property
+    def incomplete(self) -> list[int]:
+        return self._omissions.incomplete
+
+    def mend(self, rows: Sequence[Row]) -> None:
+        self._omissions.mend({row.id: _values(row, 0) for row in rows})
 
     def inspect(self) -> RunView:
         self._refresh()
         self._claim = self._tag(_CLAIM, Claim)
         fingerprint = self._data.tags.get(_FINGERPRINT, "")
+        if fingerprint == f"{self._offered}{_IN_PART}":
+            fingerprint = fingerprint.removesuffix(_IN_PART)
         return RunView(
             claim=self._claim,
             length=self._length(),
             ended=_ENDS.get(self._data.status),
-            fingerprint="" if fingerprint == _UNSET else fingerprint,
+            fingerprint="" if fingerprint == UNSET else fingerprint,
         )
 
     def read_back(self, start: int) -> Iterator[Receipt]:
@@ -100,7 +122,7 @@ class MlflowRun:
         taken = 0
         while taken < len(rows):
             try:
-                taken += self._writer.log_rows(groups[taken:], ours=(ATTEMPT, ROW))
+                taken += self._writer.log_rows(groups[taken:], self._omissions.add)
             except RowRefusedError:
                 if taken:
                     break
@@ -111,12 +133,18 @@ class MlflowRun:
 
     def update(self, details: Details) -> None:
         params, tags = self._config(details)
-        self._writer.log_pairs("param", params)
+        unlisted = self._writer.log_pairs("param", params)
+        changed = self._within_bound(_PARAM, tags)
+        unlisted |= dict.fromkeys(tags.keys() - changed.keys(), "too many have changed")
+        unlisted |= self._set_tags(changed)
+        refused = self._keep_in_artifact(details, unlisted)
         status = details.state.upper() if details.state in _ENDS.values() else "RUNNING"
         if status != self._data.status:
             self._api.set_status(self.id, status)
-        tags |= {legal_name(key): value for key, value in self._tags.items()}
-        tags |= {legal_name(tag): "true" for tag in details.tags}
+        tags = {legal_name(key): value for key, value in self._tags.items()}
+        tags |= {legal_name(tag): "true" for tag in details.tags[:_MOST_TAGS_OF_A_KIND]}
+        if extra := details.tags[_MOST_TAGS_OF_A_KIND:]:
+            refused |= _parts("tag", {extra[0]: f"a run gets {_MOST_TAGS_OF_A_KIND} at most"})
         named = {
             "mlflow.runName": details.name[:250],
             "mlflow.note.content": details.notes,
@@ -124,20 +152,64 @@ class MlflowRun:
             "syncd.state": details.state,
         }
         tags |= {key: value for key, value in named.items() if value}
-        self._set_tags(tags)
+        refused |= _parts("tag", self._set_tags(tags))
+        self._refused_details, self._offered = refused, details.fingerprint
         if details.fingerprint:  # last, since it vouches for the rest
-            self._writer.log(tags=[(_FINGERPRINT, details.fingerprint)])
+            self._writer.log(tags=[(_FINGERPRINT, details.fingerprint + _IN_PART * bool(refused))])
 
     def note(self, checkpoint: Checkpoint) -> None:
-        name = self._writer.name("tag", legal_name(checkpoint.path, "syncd.checkpoint."))
-        self._writer.log_pairs("tag", [(name, text(checkpoint.url))])
+        name, url = legal_name(checkpoint.path, _CHECKPOINT), text(checkpoint.url)
+        if self._data.tags.get(self._writer.name("tag", name)) != url:
+            tags = self._within_bound(_CHECKPOINT, {name: url}) | {_NEWEST_CHECKPOINT: url}
+            if len(refused := self._set_tags(tags)) == len(tags):
+                part = f"the checkpoint {checkpoint.path!r}"
+                self._refused_checkpoints[part] = refused[_NEWEST_CHECKPOINT]
 
     def abandon(self) -> None:
         """Nothing is ever held back."""
 
-    def _set_tags(self, tags: Mapping[str, str]) -> None:
+    def _set_tags(self, tags: Mapping[str, str]) -> dict[str, str]:
+        """Returns the names of those that the server refuses, each with its cause."""
         pairs = ((self._writer.name("tag", name), text(value)) for name, value in tags.items())
-        self._writer.log_pairs("tag", [(k, v) for k, v in pairs if self._data.tags.get(k) != v])
+        new = {name: value for name, value in pairs if self._data.tags.get(name) != value}
+        refused = self._writer.log_pairs("tag", list(new.items()))
+        taken = {name: value for name, value in new.items() if name not in refused}
+        self._data = dataclasses.replace(self._data, tags={**self._data.tags, **taken})
+        return refused
+
+    def _within_bound(self, prefix: str, tags: Mapping[str, str]) -> dict[str, str]:
+        """Each look at a run fetches all its tags, and some servers have a quota on them."""
+        room = _MOST_TAGS_OF_A_KIND - sum(name.startswith(prefix) for name in self._data.tags)
+        left_out = set([name for name in tags if name not in self._data.tags][max(0, room) :])
+        return {name: value for name, value in tags.items() if name not in left_out}
+
+    def _keep_in_artifact(self, details: Details, unlisted: Mapping[str, str]) -> dict[str, str]:
+        """Upload the whole config if params and tags cannot hold it. Returns what is nowhere."""
+        config = dict(details.config)
+        if not (unlisted or self._uploaded) or config == self._uploaded:
+            return {}
+        if self.url.startswith("http") and self._data.artifact_uri.startswith(("/", "file:")):
+            return _parts("param", unlisted)  # the client would write to this node's disk
+        try:
+            with tempfile.TemporaryDirectory(prefix="syncd-") as directory:
+                file = Path(directory, "config.json")
+                file.write_text(json.dumps(config, indent=2, default=str))
+                self._api.upload(self.id, str(file), "syncd")
+        except TrackerBusyError:
+            raise
+        except Exception as error:  # noqa: BLE001 - each artifact store has its own errors
+            self._refresh()  # raises in an outage, after which the details are sent again
+            log.warning("%s lacks syncd/config.json: %s", self.url, redact(str(error)))
+            return _parts("param", unlisted)
+        if self._uploaded is None:
+            name, cause = next(iter(unlisted.items()))
+            log.warning(
+                "%s has its whole config only in the artifact syncd/config.json; "
+                "the first param without a place is %r: %s",
+                self.url, name, cause,
+            )  # fmt: skip
+        self._uploaded = config
+        return {}
 
     def _config(self, details: Details) -> tuple[list[tuple[str, str]], dict[str, str]]:
         """A param can never change, so it keeps its first value and a tag has the current one."""
@@ -146,7 +218,7 @@ class MlflowRun:
         for key, value in details.config.items():
             name = self._writer.name("param", legal_name(key))
             first = self._data.params.get(name)
-            tag = self._writer.name("tag", legal_name(key, "syncd.param."))
+            tag = self._writer.name("tag", legal_name(key, _PARAM))
             if first is None and not is_early:
                 params.append((name, text(value)))
             if first not in (None, text(value)) or tag in self._data.tags or is_early:
@@ -201,17 +273,24 @@ class MlflowRun:
             return None
 
 
+def _parts(kind: str, causes: Mapping[str, str]) -> dict[str, str]:
+    return {f"the {kind} {name!r}": cause for name, cause in causes.items()}
+
+
 def _points(row: Row, timestamp: int, *, begins: bool) -> list[Point]:
-    if not -(2**63) <= row.step < 2**63:
-        row = msgspec.structs.replace(row, step=2**63 - 1 if row.step > 0 else -(2**63))
-    points = [
-        Point(legal_name(key), _number(value), timestamp, row.step)
-        for key, value in row.values.items()
-        if not isinstance(value, str) and not key == row.step_key == "step"
-    ]
+    points = _values(row, timestamp)
     if begins:
         points.append(Point(ATTEMPT, row.attempt, timestamp, row.position))
     return [*points, Point(ROW, float(row.id), timestamp, row.position)]
+
+
+def _values(row: Row, timestamp: int) -> list[Point]:
+    step = min(max(row.step, -(2**63)), 2**63 - 1)
+    return [
+        Point(legal_name(key), _number(value), timestamp, step)
+        for key, value in row.values.items()
+        if not isinstance(value, str) and not key == row.step_key == "step"
+    ]
 
 
 def _number(value: float) -> float:

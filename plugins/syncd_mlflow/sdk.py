@@ -1,10 +1,11 @@
-"""MLflow through its own client: for databases, Databricks and authentication plugins."""
+"""MLflow through its own client: for databases, Databricks, SageMaker and other plugins."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from mlflow import set_tracking_uri
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.tracking import MlflowClient
@@ -18,6 +19,8 @@ class SdkApi:
         for chatty in ("mlflow", "alembic"):
             logging.getLogger(chatty).setLevel(logging.WARNING)
         with _translated():
+            if uri.startswith("arn:"):
+                set_tracking_uri(uri)  # SageMaker's plugin signs requests for this one
             self._client = MlflowClient(tracking_uri=uri)
 
     def experiment(self, name: str) -> tuple[str, bool]:
@@ -95,6 +98,7 @@ def _run_data(run: Any) -> RunData:
         start_time=run.info.start_time or 0,
         status=run.info.status,
         deleted=run.info.lifecycle_stage == "deleted",
+        artifact_uri=run.info.artifact_uri or "",
         tags=run.data.tags,
         params=run.data.params,
         latest={point.key: _point(point) for point in run.data.to_proto().metrics},

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -11,10 +12,11 @@ from urllib.parse import urlsplit
 from syncd.errors import MissingExtraError, UsageError
 from syncd.metrics import TrackerDeniedError, TrackerUrl
 from syncd_mlflow.api import Api, ExistsError, MissingError, RunData
-from syncd_mlflow.names import KEY
-from syncd_mlflow.run import RESERVED_TAGS, ROW, MlflowRun, text
+from syncd_mlflow.names import KEY, ROW
+from syncd_mlflow.run import RESERVED_TAGS, MlflowRun, text
 
 _DATABASES = {"sqlite", "postgresql", "mysql", "mssql"}
+_SAGEMAKER = re.compile(r"arn:[\w-]+:sagemaker:[\w-]+:\d+:[\w-]+/\S+")
 _SDK_ONLY_SETTINGS = ("MLFLOW_TRACKING_AUTH", "MLFLOW_TRACKING_AWS_SIGV4", "MLFLOW_WORKSPACE")
 
 
@@ -43,6 +45,11 @@ class MlflowTracker:
         _require("mlflow" if self._needs_sdk else "requests")
         if self._uri.partition(":")[0].partition("+")[0] in _DATABASES:
             _require("sqlalchemy", "alembic")
+        if _SAGEMAKER.fullmatch(self._uri) and find_spec("sagemaker_mlflow") is None:
+            raise UsageError(
+                f"{self._uri} needs SageMaker's plugin for MLflow, which is not installed",
+                "run: pip install sagemaker-mlflow",
+            )
         self._server = _without_secrets(self._uri)
         self.location = f"mlflow://{self._experiment}?uri={self._server}"
         self._lock = threading.Lock()
@@ -122,7 +129,7 @@ def _age(run: RunData) -> tuple[int, str]:
 
 def _tracking_uri(given: str | None) -> str:
     uri = given or os.getenv("MLFLOW_TRACKING_URI")
-    if not uri or ("://" not in uri and uri != "databricks"):
+    if not uri or ("://" not in uri and uri != "databricks" and not _SAGEMAKER.fullmatch(uri)):
         raise UsageError(
             f"{uri!r} is not the URI of an MLflow server" if uri else "no MLflow server is given",
             "set MLFLOW_TRACKING_URI, or add ?uri=http://HOST:5000 or ?uri=sqlite:///mlflow.db",

@@ -1,7 +1,7 @@
 """Writes to a run, and sorts out what the server refuses so that the rest gets through."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from syncd.errors import TrackerError
@@ -15,10 +15,11 @@ from syncd_mlflow.api import (
     RunData,
     UnclearError,
 )
-from syncd_mlflow.names import KEY, distinct_name, may_collide
+from syncd_mlflow.names import ATTEMPT, KEY, ROW, distinct_name, may_collide
 
 Pair = tuple[str, str]
 
+_OURS = (ATTEMPT, ROW)
 _POINTS_PER_REQUEST = 1000
 _PAIRS_PER_REQUEST = 25  # of at most 5,000 characters, to stay below a megabyte
 
@@ -26,13 +27,12 @@ _PAIRS_PER_REQUEST = 25  # of at most 5,000 characters, to stay below a megabyte
 class Writer:
     def __init__(self, api: Api, data: RunData, refresh: Callable[[], None]) -> None:
         """`refresh` calls `see`, or raises if the run is gone."""
-        self.set_aside: dict[str, str] = {}
         self._api = api
         self._id = data.id
         self._refresh = refresh
         self._names: dict[str, set[str]] = {"metric": set(), "param": set(), "tag": set()}
-        self._refused_pairs: set[tuple[str, Pair]] = set()
-        self._refused_keys: set[str] = set()
+        self._refused_pairs: dict[tuple[str, Pair], str] = {}
+        self._refused_keys: dict[str, str] = {}
         self.see(data)
 
     def see(self, data: RunData) -> None:
@@ -47,6 +47,9 @@ class Writer:
             return other
         return name
 
+    def has_metric(self, name: str) -> bool:
+        return name in self._names["metric"]
+
     def log(
         self, points: Sequence[Point] = (), params: Sequence[Pair] = (), tags: Sequence[Pair] = ()
     ) -> None:
@@ -60,33 +63,43 @@ class Writer:
         self._names["param"].update(name for name, _ in params)
         self._names["tag"].update(name for name, _ in tags)
 
-    def log_pairs(self, kind: Literal["param", "tag"], pairs: Sequence[Pair]) -> None:
+    def log_pairs(self, kind: Literal["param", "tag"], pairs: Sequence[Pair]) -> dict[str, str]:
+        """Returns the names of those that the server refuses, each with its cause."""
+
         def write(some: Sequence[Pair]) -> None:
             self.log(params=some) if kind == "param" else self.log(tags=some)
 
         def write_alone(name: str, value: str) -> None:
             if refusal := self._offer(kind, name, lambda name: write([(name, value)])):
-                self._refused_pairs.add((kind, (name, value)))
-                self.set_aside[f"the {kind} {name!r}"] = refusal.problem
+                refused[kind, (name, value)] = refusal.problem
 
-        pairs = [pair for pair in pairs if (kind, pair) not in self._refused_pairs]
-        for start in range(0, len(pairs), _PAIRS_PER_REQUEST):
-            some = pairs[start : start + _PAIRS_PER_REQUEST]
+        refused = self._refused_pairs
+        new = [pair for pair in pairs if (kind, pair) not in refused]
+        for start in range(0, len(new), _PAIRS_PER_REQUEST):
+            some = new[start : start + _PAIRS_PER_REQUEST]
             try:
                 write(some)
             except (InvalidError, UnclearError):
                 for pair in some:
                     write_alone(*pair)
+                if all((kind, pair) in refused for pair in some):  # a quota, so spare the rest
+                    rest = ((kind, pair) for pair in new[start + len(some) :])
+                    refused.update(dict.fromkeys(rest, refused[kind, some[-1]]))
+                    break
+        return {pair[0]: refused[kind, pair] for pair in pairs if (kind, pair) in refused}
 
-    def log_rows(self, rows: Sequence[Sequence[Point]], ours: Collection[str]) -> int:
+    def log_rows(
+        self, rows: Sequence[Sequence[Point]], omit: Callable[[int, Mapping[Point, str]], None]
+    ) -> int:
         """Log as many whole rows as one request holds, and tell how many those were.
 
-        A row ends with the points named in `ours`, which vouch for it.
+        A row ends with syncd's own points, which vouch for it. Before they are logged, `omit`
+        hears of a position at which values were refused. It may not hear of later ones.
         """
         batch: list[list[Point]] = []
         size, names = 0, set(self._names["metric"])
         for row in rows:
-            points = self._wanted(row, ours)
+            points = self._wanted(row)
             size += len(points)
             # The file store keeps half of a failed batch, and would get that half again.
             if _colliding(points, names) or (batch and size > _POINTS_PER_REQUEST):
@@ -100,12 +113,12 @@ class Writer:
                 batch = batch[: len(batch) // 2]
             else:
                 return len(batch)
-        self._log_in_parts(self._wanted(rows[0], ours), ours)
+        self._log_in_parts(self._wanted(rows[0]), omit)
         return 1
 
-    def _wanted(self, row: Sequence[Point], ours: Collection[str]) -> list[Point]:
+    def _wanted(self, row: Sequence[Point]) -> list[Point]:
         kept = [point for point in row if point.key not in self._refused_keys]
-        if all(point.key in ours for point in kept):
+        if all(point.key in _OURS for point in kept):
             kept = list(row)  # so that the whole row counts as refused, and is offered again
         return [point._replace(key=self.name("metric", point.key)) for point in kept]
 
@@ -114,23 +127,41 @@ class Writer:
         for start in range(0, len(points), _POINTS_PER_REQUEST):
             self.log(points[start : start + _POINTS_PER_REQUEST])
 
-    def _log_in_parts(self, row: Sequence[Point], ours: Collection[str]) -> None:
-        values = [point for point in row if point.key not in ours]
+    def log_values(self, values: Sequence[Point]) -> dict[Point, str]:
+        """Log what the server takes of one row. Returns the rest, each with its cause."""
+        keys = self._refused_keys
+        known = {point: keys[point.key] for point in values if point.key in keys}
+        refused = self._offer_values([point for point in values if point not in known])
+        self._remember(refused)
+        return known | refused
+
+    def _log_in_parts(
+        self, row: Sequence[Point], omit: Callable[[int, Mapping[Point, str]], None]
+    ) -> None:
+        values = [point for point in row if point.key not in _OURS]
+        refused = self._offer_values(values)
+        if refused and len(refused) == len(values):
+            raise RowRefusedError(next(iter(refused.values())))
+        if refused:
+            omit(row[-1].step, refused)
+        try:
+            self.log([point for point in row if point.key in _OURS])
+        except InvalidError as error:
+            raise RowRefusedError(error.problem) from error
+        self._remember(refused)
+
+    def _remember(self, refused: Mapping[Point, str]) -> None:
+        for point, cause in refused.items():
+            if not self.has_metric(point.key) and math.isfinite(point.value):
+                self._refused_keys[point.key] = cause  # it is the key, so spare the later rows
+
+    def _offer_values(self, values: Sequence[Point]) -> dict[Point, str]:
         doubtful = _colliding(values, set(self._names["metric"]))
         refused = self._sift([point for point in values if point.key not in doubtful])
         for point in values:
             if point.key in doubtful:
                 refused |= self._offer_point(point)
-        if refused and len(refused) == len(values):
-            raise RowRefusedError(next(iter(refused.values())))
-        try:
-            self.log([point for point in row if point.key in ours])
-        except InvalidError as error:
-            raise RowRefusedError(error.problem) from error
-        for point, cause in refused.items():
-            self.set_aside[f"values of the metric {point.key!r}"] = cause
-            if point.key not in self._names["metric"] and math.isfinite(point.value):
-                self._refused_keys.add(point.key)  # it is the key, so spare the later rows
+        return refused
 
     def _sift(self, points: Sequence[Point]) -> dict[Point, str]:
         """Log what the server takes. Returns the rest, each with its cause."""

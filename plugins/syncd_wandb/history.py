@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -18,11 +18,11 @@ _CONTESTED_SECONDS = 120
 
 
 class History:
-    def __init__(self) -> None:
+    def __init__(self, spend: Callable[[int], None]) -> None:
         self.length = 0
         """The position after the summary's row, which may itself still be on its way."""
 
-        self.queries = 0
+        self._spend = spend
         self._contested_until = 0.0
         self._run: Any = None
         self._lines = 0
@@ -33,6 +33,11 @@ class History:
     def stored(self) -> int:
         """The position up to which the server counts a line for each row."""
         return min(self.length, self._lines + self._gaps)
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether the counts alone show that all our rows up to the summary's have arrived."""
+        return self._is_uncontested() and self._counts_vouch(min(self._sent))
 
     def see(self, run: Any) -> None:
         self._run = run
@@ -49,7 +54,7 @@ class History:
     def read_back(self, start: int) -> tuple[list[Receipt], int | None]:
         """One page, and where the next one starts."""
         self._sent = {place: receipt for place, receipt in self._sent.items() if place >= start}
-        if self._sent and time.monotonic() > self._contested_until:
+        if self._is_uncontested():
             if counted := self._counted(start):
                 return counted, None
             if start >= max(self.length, self._lines + self._gaps):
@@ -57,17 +62,22 @@ class History:
         receipts, position, is_last = self._scan(start)
         return (receipts + self._counted(position), None) if is_last else (receipts, position)
 
-    def _counted(self, start: int) -> list[Receipt]:
-        """Our rows from `start` on, if the summary is of the last one and each has added a line."""
+    def _is_uncontested(self) -> bool:
+        return bool(self._sent) and time.monotonic() > self._contested_until
+
+    def _counts_vouch(self, start: int) -> bool:
+        """Whether the summary is of a row of ours, and each from `start` on has added a line."""
         places = range(start, self.length)
-        if (
-            places
+        return (
+            bool(places)
             and self._lines + self._gaps == self.length
             and all(place in self._sent for place in places)
             and self._run.summary_metrics.get(ROW) == f"{self._sent[places[-1]].id:x}"
-        ):
-            return [self._sent.pop(place) for place in places]
-        return []
+        )
+
+    def _counted(self, start: int) -> list[Receipt]:
+        places = range(start, self.length) if self._counts_vouch(start) else ()
+        return [self._sent.pop(place) for place in places]
 
     def _scan(self, start: int) -> tuple[list[Receipt], int, bool]:
         """The rows up to a position, that position, and whether nothing follows it for now."""
@@ -109,7 +119,7 @@ class History:
         if not places:
             return ()
         # The SDK first asks where the history ends and where it is kept.
-        self.queries += 2 + math.ceil(len(places) / _POSITIONS_PER_QUERY)
+        self._spend(2 + math.ceil(len(places) / _POSITIONS_PER_QUERY))
         scan = self._run.scan_history(["_step", *keys], min_step=places.start, max_step=places.stop)
         return list(scan)
 

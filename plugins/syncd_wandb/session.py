@@ -21,6 +21,9 @@ _RESERVED = frozenset({"", "_step", "_runtime", "_timestamp", "_wandb", ROW, ATT
 _LARGEST_ROW = 9_000_000  # the SDK silently drops a row of ten million bytes
 _WAIT_SECONDS = 30
 
+# The queries that the SDK makes for each. A test counts them.
+_TO_OPEN, _TO_CONFIGURE, _TO_CLOSE, _TO_NOTE = 3, 1, 2, 8
+
 _SETTINGS = {
     # Nothing about this machine or this program: the trainer may be on another host altogether.
     "console": "off",
@@ -38,7 +41,6 @@ _SETTINGS = {
     # The journal is the spool.
     "symlink": False,
     "x_skip_transaction_log": True,
-    "x_file_stream_transmit_interval": 1,
     "x_file_stream_retry_wait_min_seconds": 0.5,
     "x_file_stream_retry_wait_max_seconds": 4,
     "finish_timeout": _WAIT_SECONDS,
@@ -47,6 +49,10 @@ _SETTINGS = {
     "stop_fn": lambda: None,  # the Stop button would interrupt the worker, and so every run
 }
 _opening = threading.Lock()
+
+
+class StuckError(Exception):
+    """The SDK may go on writing to a run that it should have dropped."""
 
 
 class _Record(msgspec.Struct):
@@ -65,22 +71,30 @@ class Session:
         self.id = run_id
         self.lock = threading.RLock()
         self.used_at = 0.0
+        self.surveyed: Any = None
         self._server = server
         self._name = name
         self._details: Details | None = None
         self._record = _Record()
-        self._history = History()
+        self._history = History(server.spend)
         self._shown: Any = None
         self._run: Any = None
         self._directory: str | None = None
 
     def may_write(self) -> bool:
-        """Whether the SDK holds the run, or a failed start of it."""
-        return self._directory is not None
+        """Whether the SDK holds the run."""
+        return self._run is not None
 
     def inspect(self) -> RunView:
-        self._shown = self._server.fetch(self.id)
-        self._history.see(self._shown)
+        return self._view_of(self._server.fetch(self.id))
+
+    def recall(self) -> RunView | None:
+        shown, self.surveyed = self.surveyed, None
+        return self._view_of(shown) if shown else None
+
+    def _view_of(self, shown: Any) -> RunView:
+        self._shown = shown
+        self._history.see(shown)
         record = _record_of(self._shown)
         if not self.may_write():
             self._record = record
@@ -91,24 +105,25 @@ class Session:
             ended=state if state in {"finished", "failed"} else None,
             fingerprint=record.fingerprint,
             stored=self._history.stored,
+            counted=self._history.is_counted,
         )
 
-    def read_back(self, start: int) -> tuple[list[Receipt], int | None, int]:
-        """One page, where the next one starts, and how many queries that took."""
-        before = self._history.queries
-        return *self._history.read_back(start), self._history.queries - before
+    def read_back(self, start: int) -> tuple[list[Receipt], int | None]:
+        return self._history.read_back(start)
 
     def claim(self, claim: Claim) -> None:
-        self._record.claim = claim
-        if self._run is not None:
-            self._run.config.update(self._config(), allow_val_change=True)
         # Not through the SDK's run, which fixes its offsets when it opens, while the previous
         # sender may still be writing.
         shown = self._server.fetch(self.id)
+        self._server.spend(1)
+        self._record.claim = claim
+        if self._run is not None:
+            self._configure()
         earlier = _record_of(shown).claim
         if earlier and earlier.sender != claim.sender:
             self._history.take_over()
         shown.config[_RECORD] = msgspec.to_builtins(self._record)
+        shown._summary = {}  # or `update` would write the summary that it read over a newer one
         shown.update()
 
     def send(self, rows: list[Row]) -> int:
@@ -141,7 +156,7 @@ class Session:
             self._close()
             self._open()
         else:
-            self._open().config.update(self._config(), allow_val_change=True)
+            self._configure()
             for label, value in self._labels().items():
                 if label in {"name", "notes", "tags"} and value not in (
                     None, getattr(self._run, label)
@@ -153,6 +168,7 @@ class Session:
         artifact = wandb.Artifact(f"checkpoint-{self.id}", type="model", metadata=metadata)
         name = re.sub(r"[^\w.=-]", "_", checkpoint.path, flags=re.ASCII)[-200:]
         artifact.add_reference(_value(checkpoint.url), name=name, checksum=False)
+        self._server.spend(_TO_NOTE)
         self._open().log_artifact(artifact)
         try:
             artifact.wait(timeout=_WAIT_SECONDS)
@@ -160,44 +176,75 @@ class Session:
             if not is_failed_query(error):  # that is only the look-up which follows a good save
                 raise
 
-    def rest(self) -> bool:
-        """Close the run without ending it. False if it is no longer ours to close."""
+    def rest(self) -> None:
+        """Close the run without ending it."""
         with self.lock:
             if self._run is None:
-                return not self.may_write()
+                return
             if _record_of(self._server.fetch(self.id)).claim != self._record.claim:
-                return False  # closing would write our config and summary over the new sender's
-            self._run.mark_preempting()  # or W&B would call the silence a crash
-            self._close()
-            return True
+                self.drop()  # closing would write our config and summary over the new sender's
+            else:
+                self._run.mark_preempting()  # or W&B would call the silence a crash
+                self._close()
+
+    def drop(self) -> None:
+        """Have the SDK forget the run and what it has not sent. It has no public way to."""
+        if self._directory is None:
+            return
+        run, library = self._run, wandb.setup()
+        try:
+            if run is not None:
+                library.remove_active_run(run)
+                run._run_status_checker.join()
+                run._run_messages.stop(timeout=0)
+                run._unregister_telemetry_import_hooks(self.id)
+            library.assert_service().inform_finish(self.id)
+        except Exception as error:
+            raise StuckError(f"cannot drop the run {self.id}: {error!r}") from error
+        self._forget()
 
     def _open(self, *, ending: bool = False) -> Any:
         self.used_at = time.monotonic()
         if self._run is None:
+            self._server.spend(_TO_OPEN + _TO_CONFIGURE)
             self._directory = tempfile.mkdtemp(prefix="run-")
             project = self._server.project
-            with _opening:
-                self._run = wandb.init(
-                    entity=project.entity,
-                    project=project.name,
-                    id=self.id,
-                    resume="allow",
-                    reinit="create_new",
-                    dir=self._directory,
-                    config=self._config(),
-                    allow_val_change=True,
-                    settings=wandb.Settings(**_SETTINGS, x_update_finish_state=ending),
-                    **self._labels(),
-                )
+            try:
+                with _opening:
+                    self._run = wandb.init(
+                        entity=project.entity,
+                        project=project.name,
+                        id=self.id,
+                        resume="allow",
+                        reinit="create_new",
+                        dir=self._directory,
+                        config=self._config(),
+                        allow_val_change=True,
+                        settings=wandb.Settings(**_SETTINGS, x_update_finish_state=ending),
+                        **self._labels(),
+                    )
+            except Exception:
+                self.drop()  # or the id would stay in use
+                raise
             for key, axis in self._record.axes.items():
                 self._run.define_metric(key, step_metric=axis, step_sync=False)
         return self._run
 
     def _close(self, exit_code: int = 0) -> None:
-        if self._run is not None and self._directory is not None:
-            self._run.finish(exit_code=exit_code)
-            shutil.rmtree(self._directory, ignore_errors=True)
-            self._run = self._directory = None
+        if self._run is not None:
+            self._server.spend(_TO_CLOSE)
+            try:
+                self._run.finish(exit_code=exit_code)
+            finally:
+                self._forget()
+
+    def _forget(self) -> None:
+        shutil.rmtree(self._directory or "", ignore_errors=True)
+        self._run = self._directory = None
+
+    def _configure(self) -> None:
+        self._server.spend(_TO_CONFIGURE)
+        self._run.config.update(self._config(), allow_val_change=True)
 
     def _config(self) -> dict[str, Any]:
         config = self._details.config if self._details else {}
@@ -219,12 +266,14 @@ class Session:
 
     def _plot_against(self, axis: str, values: dict[str, Any]) -> None:
         """The first axis serves every key, except those that come with another."""
-        first = self._record.axes.get("*")
+        first, is_changed = self._record.axes.get("*"), False
         for key in ["*"] if first is None else values if axis != first else ():
             if key != axis and key not in self._record.axes and (key == "*" or "*" not in key):
                 self._record.axes[key] = axis
                 self._run.define_metric(key, step_metric=axis, step_sync=False)
-                self._run.config.update(self._config(), allow_val_change=True)
+                is_changed = True
+        if is_changed:
+            self._configure()
 
 
 def _record_of(run: Any) -> _Record:

@@ -1,7 +1,7 @@
 """Runs the worker process, and ends it when it hangs.
 
-The SDK cannot drop a run's unsent rows, blocks a run id after a failed start and grows with each
-run. Ending its process is the one remedy for all of these, and the core makes that safe.
+The SDK can hang, and grows with each run. Ending its process is the remedy for both, and the core
+makes that safe.
 """
 
 import contextlib
@@ -16,11 +16,13 @@ from typing import Any
 
 from syncd.base import spawn
 from syncd.errors import TrackerError
-from syncd.metrics import RunLostError
+from syncd.metrics import RunLostError, TrackerBusyError
 from syncd.process import Child
 from syncd_wandb.wire import ERRORS, Project, Reply, Request
 
 HUNG_AFTER = 120.0
+
+_POST_INTERVAL = "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL"
 
 # The trainer's own settings, which would make every run the same run, or keep it from the server.
 _INHERITED_BY_MISTAKE = frozenset(
@@ -30,6 +32,12 @@ _INHERITED_BY_MISTAKE = frozenset(
         "RESUME_FROM", "RUN_ID", "SERVICE", "SWEEP_ID", "SWEEP_PARAM_PATH",
     )
 )  # fmt: skip
+
+
+def post_interval() -> int:
+    """The seconds between a run's posts. With over 10, the core would take rows for lost."""
+    given = os.getenv(_POST_INTERVAL, "")
+    return min(max(int(given), 1), 10) if given.isdecimal() else 5
 
 
 class Worker:
@@ -48,6 +56,7 @@ class Worker:
             )
         self._child.send(project)
         self.alive = True
+        self.queries = 0
         self._numbers = itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[Reply | None]] = {}
         spawn("wandb", self._listen)
@@ -66,7 +75,10 @@ class Worker:
             raise RunLostError(f"the W&B worker ended or hung{self._last_words()}")
         if reply.error:
             kind, problem, remedy = reply.error
-            raise ERRORS.get(kind, TrackerError)(problem, remedy)
+            error = ERRORS.get(kind, TrackerError)(problem, remedy)
+            if isinstance(error, TrackerBusyError):
+                error.retry_after = reply.retry_after
+            raise error
         return reply.result
 
     def kill(self) -> None:
@@ -75,6 +87,7 @@ class Worker:
 
     def _listen(self) -> None:
         for reply in self._child.messages(Reply):
+            self.queries = max(self.queries, reply.queries)
             if inbox := self._waiting.get(reply.number):
                 inbox.put(reply)
         self.kill()
@@ -95,6 +108,7 @@ def _environment(directory: Path, server: str | None) -> Mapping[str, str]:
         **{name: value for name, value in os.environ.items() if name not in _INHERITED_BY_MISTAKE},
         **dict.fromkeys(places, str(directory)),
         **({"WANDB_BASE_URL": server} if server else {}),
+        _POST_INTERVAL: str(post_interval()),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path if path),
         "WANDB_ERROR_REPORTING": "false",
         "WANDB_MODE": "online",

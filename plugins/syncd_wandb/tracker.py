@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import msgspec
 
 from syncd.errors import MissingExtraError, TrackerError, UsageError
 from syncd.metrics import Checkpoint, Claim, Details, Receipt, Row, RunView, TrackerUrl
-from syncd_wandb.supervisor import Worker
+from syncd_wandb.supervisor import Worker, post_interval
 from syncd_wandb.wire import Project
 
 _OPTIONS = ("uri", "group", "job_type", "notes", "tags")
@@ -22,8 +22,7 @@ _CLOSE_SECONDS = 4.0
 class WandbTracker:
     """`wandb://ENTITY/PROJECT?uri=SERVER&group=...&job_type=...&notes=...&tags=A,B`."""
 
-    lag = 3.0
-    query_interval = 1.25  # W&B asks for a second, and the SDK makes some queries of its own
+    query_interval = 1.25  # W&B asks for a second, and the SDK's own queries are estimated
 
     def __init__(self, url: TrackerUrl, directory: Path) -> None:
         self._project = _project(url)
@@ -42,14 +41,26 @@ class WandbTracker:
         self._lock = threading.Lock()
         self._worker: Worker | None = None
         self._closed = False
-        self.queries = 0
+        self._earlier_queries = 0
+
+    @property
+    def lag(self) -> float:
+        return post_interval() + 2.0
+
+    @property
+    def queries(self) -> int:
+        with self._lock:
+            return self._earlier_queries + (self._worker.queries if self._worker else 0)
 
     def check(self) -> None:
         self._live_worker().call(None, "check")
 
     def open(self, key: str, name: str) -> "WandbRun":
         worker = self._live_worker()
-        return WandbRun(worker, self._count, *worker.call(None, "open", key, name))
+        return WandbRun(worker, *worker.call(None, "open", key, name))
+
+    def survey(self, run_ids: Sequence[str]) -> None:
+        self._live_worker().call(None, "survey", run_ids)
 
     def environment(self, run_id: str) -> Mapping[str, str]:
         return {
@@ -68,15 +79,13 @@ class WandbTracker:
                 worker.call(None, "close", timeout=_CLOSE_SECONDS)
             worker.kill()
 
-    def _count(self, queries: int) -> None:
-        with self._lock:
-            self.queries += queries
-
     def _live_worker(self) -> Worker:
         with self._lock:
             if self._closed:
                 raise TrackerError("syncd is stopping")
             if self._worker is None or not self._worker.alive:
+                self._earlier_queries += self._worker.queries if self._worker else 0
+                self._worker = None
                 try:
                     self._worker = Worker(self._project, self._directory, self._server)
                 except OSError as error:
@@ -87,21 +96,22 @@ class WandbTracker:
 class WandbRun:
     """Bound to one life of the worker, since rows that it had not sent die with it."""
 
-    def __init__(self, worker: Worker, count: Callable[[int], None], run_id: str, url: str) -> None:
+    def __init__(self, worker: Worker, run_id: str, url: str) -> None:
         self.id = run_id
         self.url = url
         self._worker = worker
-        self._count = count
 
     def inspect(self) -> RunView:
-        self._count(1)
         return msgspec.convert(self._worker.call(self.id, "inspect"), RunView)
+
+    def recall(self) -> RunView | None:
+        view = self._worker.call(self.id, "recall")
+        return msgspec.convert(view, RunView) if view else None
 
     def read_back(self, start: int) -> Iterator[Receipt]:
         page: int | None = start
         while page is not None:
-            receipts, page, queries = self._worker.call(self.id, "read_back", page)
-            self._count(queries)
+            receipts, page = self._worker.call(self.id, "read_back", page)
             yield from msgspec.convert(receipts, list[Receipt])
 
     def claim(self, claim: Claim) -> None:
@@ -117,8 +127,8 @@ class WandbRun:
         self._worker.call(self.id, "note", checkpoint)
 
     def abandon(self) -> None:
-        if self._worker.alive and self._worker.call(self.id, "may_write", timeout=_CLOSE_SECONDS):
-            self._worker.kill()
+        if self._worker.alive:
+            self._worker.call(None, "abandon", self.id)
 
 
 def _project(url: TrackerUrl) -> Project:

@@ -5,16 +5,11 @@ from typing import Any
 import msgspec
 
 from syncd.errors import TrackerError
-from syncd.metrics import RowRefusedError, RunLostError, TrackerDeniedError
-
-
-class BusyError(TrackerError):
-    retry_after = 2.0  # the SDK does not pass the server's headers on
-
+from syncd.metrics import RowRefusedError, RunLostError, TrackerBusyError, TrackerDeniedError
 
 ERRORS = {
     kind.__name__: kind
-    for kind in (TrackerError, TrackerDeniedError, RunLostError, RowRefusedError, BusyError)
+    for kind in (TrackerError, TrackerDeniedError, RunLostError, RowRefusedError, TrackerBusyError)
 }
 
 
@@ -43,5 +38,10 @@ class Reply(msgspec.Struct, frozen=True):
     number: int
     result: Any = None
 
+    queries: int = 0
+    """How many the worker has made in its life."""
+
     error: tuple[str, str, str] | None = None
     """Its kind, problem and remedy."""
+
+    retry_after: float = 0.0

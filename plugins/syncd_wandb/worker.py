@@ -5,17 +5,18 @@ import inspect
 import os
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
 from syncd.base import spawn
+from syncd.errors import TrackerError
+from syncd.metrics import RunLostError
 from syncd.process import Parent
-from syncd_wandb.server import Server, is_core_dead, translate
-from syncd_wandb.session import Session
-from syncd_wandb.wire import BusyError, Project, Reply, Request
+from syncd_wandb.server import Server, is_core_dead
+from syncd_wandb.session import Session, StuckError
+from syncd_wandb.wire import Project, Reply, Request
 
 _MOST_OPEN_RUNS = 128
 _IDLE_SECONDS = 600.0
@@ -29,47 +30,74 @@ class Runs:
     """The requests that concern no single run."""
 
     def __init__(self, project: Project) -> None:
-        self._server = Server(project)
+        self.server = Server(project)
         self.sessions: dict[str, Session] = {}
 
     def check(self) -> None:
-        self._server.check()
+        self.server.check()
 
     def open(self, key: str, name: str) -> tuple[str, str]:
-        run = self._server.find_or_create(key)
-        self.sessions.setdefault(run.id, Session(self._server, run.id, name))
+        run = self.server.find_or_create(key)
+        self.sessions.setdefault(run.id, Session(self.server, run.id, name))
         return run.id, run.url
 
+    def survey(self, run_ids: list[str]) -> None:
+        found = self.server.fetch_many(run_ids)
+        for run_id in run_ids:
+            if session := self.sessions.get(run_id):
+                session.surveyed = found.get(run_id)
+
+    def abandon(self, run_id: str) -> None:
+        if session := self.sessions.pop(run_id, None):
+            with session.lock:
+                session.drop()
+
     def close(self) -> None:
-        writing = [session for session in list(self.sessions.values()) if session.may_write()]
-        with ThreadPoolExecutor(32) as pool:
-            pool.map(Session.rest, writing)
+        for thread in [spawn("close", self._rest, session) for session in self._writing()]:
+            thread.join()
 
     def rest_idle_runs(self) -> None:
         """An open run costs a thread, sockets and heartbeats. It opens again when it is needed."""
-        writing = [session for session in list(self.sessions.values()) if session.may_write()]
-        writing.sort(key=lambda session: session.used_at, reverse=True)
+        writing = sorted(self._writing(), key=lambda session: session.used_at, reverse=True)
         for rank, session in enumerate(writing):
             limit = _IDLE_SECONDS if rank < _MOST_OPEN_RUNS else _LEAST_IDLE_SECONDS
             with session.lock:
-                if time.monotonic() - session.used_at > limit and not session.rest():
-                    _end(f"the run {session.id} has another sender")
+                if time.monotonic() - session.used_at > limit:
+                    self._rest(session)
+
+    def explain(self, cause: Exception) -> TrackerError:
+        """Ends the worker if the fault is that of all its runs."""
+        if isinstance(cause, StuckError) or is_core_dead(cause):
+            _end(f"wandb-core has failed: {cause!r}")
+        return self.server.translate(cause)
+
+    def _writing(self) -> list[Session]:
+        return [session for session in list(self.sessions.values()) if session.may_write()]
+
+    def _rest(self, session: Session) -> None:
+        try:
+            session.rest()
+        except Exception as cause:  # noqa: BLE001 - the next round tries again
+            if isinstance(self.explain(cause), RunLostError):
+                self.abandon(session.id)
 
 
 def main() -> NoReturn:
     parent = Parent()  # whatever the SDK prints now goes to the log
     _keep_api_files_here()
     spawn("parent", _follow, parent)
-    runs, pool = Runs(next(parent.messages(Project))), ThreadPoolExecutor(8)
+    runs = Runs(next(parent.messages(Project)))
     spawn("housekeeping", _keep_house, runs)
     for request in parent.messages(Request):
-        pool.submit(_answer, runs, request, parent)
+        spawn("request", _answer, runs, request, parent)  # the daemon makes only a few at once
     _follow(parent)
 
 
 def _answer(runs: Runs, request: Request, parent: Parent) -> None:
     try:
-        session = runs.sessions[request.run] if request.run else None
+        session = runs.sessions.get(request.run or "")
+        if request.run and session is None:
+            raise RunLostError(f"the run {request.run} was abandoned")
         method = getattr(session or runs, request.method)
         parameters = inspect.signature(method).parameters.values()
         arguments = [
@@ -77,14 +105,13 @@ def _answer(runs: Runs, request: Request, parent: Parent) -> None:
             for argument, parameter in zip(request.arguments, parameters, strict=True)
         ]
         with session.lock if session else contextlib.nullcontext():
-            parent.send(Reply(request.number, method(*arguments)))
+            result = method(*arguments)
+        parent.send(Reply(request.number, result, runs.server.queries))
     except Exception as cause:  # noqa: BLE001 - the daemon decides what to do about it
-        error = translate(cause)
-        if is_core_dead(cause):
-            _end(f"wandb-core has ended: {cause!r}")
-        parent.send(
-            Reply(request.number, error=(type(error).__name__, error.problem, error.remedy))
-        )
+        error = runs.explain(cause)
+        told = (type(error).__name__, error.problem, error.remedy)
+        pause = getattr(error, "retry_after", 0.0)
+        parent.send(Reply(request.number, None, runs.server.queries, told, pause))
 
 
 def _keep_api_files_here() -> None:
@@ -102,9 +129,8 @@ def _keep_house(runs: Runs) -> NoReturn:
         time.sleep(_HOUSEKEEPING_SECONDS)
         try:
             runs.rest_idle_runs()
-        except Exception as error:  # noqa: BLE001 - a new worker starts with no run open
-            if not isinstance(translate(error), BusyError):
-                _end(f"cannot close an idle run: {error!r}")
+        except StuckError as error:
+            _end(str(error))
         if _memory(os.getpid()) > _MOST_MEMORY or _disk() > _MOST_DISK:
             _end("it grew too large")
 

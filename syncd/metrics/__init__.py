@@ -14,6 +14,7 @@ from syncd.metrics.protocol import (
     RunLostError,
     RunView,
     Tracker,
+    TrackerBusyError,
     TrackerDeniedError,
     TrackerUrl,
 )
@@ -38,6 +39,7 @@ __all__ = [
     "RunView",
     "State",
     "Tracker",
+    "TrackerBusyError",
     "TrackerDeniedError",
     "TrackerUrl",
     "check_tracker",

@@ -1,34 +1,60 @@
-"""Shares the queries that a tracker's server allows among all of its runs."""
+"""Shares the queries that a kind of tracker allows among all of a daemon's runs."""
 
 import threading
 import time
+from collections.abc import Sequence
 
 from syncd.metrics.protocol import Tracker
 
-_BURST = 15
+_BURST = 40  # opens three W&B runs at once
 
 
 class Budget:
-    """Gives out start times in the order of asking. A tracker that names no limit has none."""
+    """A token bucket with a queue. What a turn costs is known only afterwards, so it can owe."""
 
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
-        self._interval: float = getattr(tracker, "query_interval", 0.0)
+    def __init__(self, trackers: Sequence[Tracker]) -> None:
+        self.interval: float = max(getattr(each, "query_interval", 0.0) for each in trackers)
+        self._trackers = trackers
         self._lock = threading.Lock()
-        self._charged = 0
+        self._charged = self._made()
         self._paid_until = 0.0
+        self._waiting: dict[object, float] = {}
 
-    def reserve(self) -> float:
-        """Book one query. Returns the monotonic time from which it may be made."""
+    def ask(self, who: object, since: float) -> float:
+        """Book one query and return 0, or queue for it and return when to ask again.
+
+        Each who has waited since an earlier time has a query set aside.
+        """
         with self._lock:
-            start = max(self._paid_until, time.monotonic())
-            self._paid_until = start + self._interval
-        return start - _BURST * self._interval
+            now = time.monotonic()
+            ahead = sum(other < since for other in self._waiting.values())
+            self._paid_until = max(self._paid_until, now)
+            wait = self._paid_until + (ahead - _BURST) * self.interval - now
+            if wait > 0:
+                self._waiting[who] = since
+                return wait
+            self._waiting.pop(who, None)
+            self._paid_until += self.interval
+            return 0.0
 
-    def settle(self, *, reserved: bool, free: bool) -> None:
+    def leave(self, who: object) -> None:
+        with self._lock:
+            self._waiting.pop(who, None)
+
+    def settle(self, *, booked: bool, free: bool) -> None:
         """Charge the queries that were really made, in place of the one that was booked."""
         with self._lock:
-            made: int = getattr(self._tracker, "queries", 0)
+            made = self._made()
             new, self._charged = 0 if free else made - self._charged, made
-            paid_until = self._paid_until - reserved * self._interval
-            self._paid_until = max(paid_until, time.monotonic()) + new * self._interval
+            paid_until = self._paid_until - booked * self.interval
+            self._paid_until = max(paid_until, time.monotonic()) + new * self.interval
+
+    def _made(self) -> int:
+        return sum(getattr(tracker, "queries", 0) for tracker in self._trackers)
+
+
+def budgets(trackers: Sequence[Tracker]) -> list[Budget]:
+    """For each tracker. Those of one kind share theirs, since servers limit a user."""
+    kinds = {type(tracker) for tracker in trackers}
+    shared = {kind: Budget([each for each in trackers if type(each) is kind]) for kind in kinds}
+    return [shared[type(tracker)] for tracker in trackers]

@@ -27,8 +27,10 @@ class RunCursor:
         self._refills: int | None = None
         self.refused = 0
         self.confirmations = 0
-        if self._journal.unmark_refused(self._run):  # each start of syncd offers them once more
-            self.change(rows=0)
+        self.has_refused_checkpoint = False
+        if marks := self._journal.unmark_refused(self._run):  # each start offers them once more
+            before = [-mark - 1 for mark in marks if mark < 0]
+            self.change(rows=0, checkpoints=min([self.saved.checkpoints, *before]))
 
     @property
     def pending(self) -> int:
@@ -46,7 +48,7 @@ class RunCursor:
         with self._journal.transaction():
             self._journal.unmark_shown(self._run, -1)
             self._journal.save_cursor(self._run, Cursor(run_id))
-        self.saved, self.refused = Cursor(run_id), 0
+        self.saved, self.refused, self.has_refused_checkpoint = Cursor(run_id), 0, False
 
     def doubt(self, start: int) -> None:
         """Have the run read back again from this position on."""
@@ -70,6 +72,10 @@ class RunCursor:
         self.refused += 1
         self.confirmations += 1
         self.advance()
+
+    def refuse_checkpoint(self, number: int) -> None:
+        self._journal.mark_refused(self._run, -number)  # no row has a negative id
+        self.has_refused_checkpoint = True
 
     def advance(self) -> None:
         """Move the cursor up to the first row that the run lacks."""

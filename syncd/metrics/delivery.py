@@ -4,7 +4,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from syncd.base.redaction import redact
 from syncd.base.schedule import Schedule
@@ -20,6 +21,9 @@ log = logging.getLogger(__name__)
 
 _THREADS = 4
 _LONGEST_PAUSE = 300.0
+_FEW_RUNS = 2
+_RUNS_PER_SURVEY = 50
+_TURNS_TO_OPEN = 4
 
 
 @dataclass(eq=False)
@@ -37,20 +41,52 @@ class Route:
     denied_at: float = 0.0
     completions: int = 0
 
-    slot: float | None = None
-    """When the budget lets its next turn begin."""
+    queued_at: float = field(default_factory=time.monotonic)
+    """Its place in the budget's queue. A new run keeps it for all the turns that open it."""
 
-    is_under_way: bool = False
-    """Its last turn asked for another at once. A wait for the budget would outlast the lease."""
-
+    admissions: int = 0
     look_due: bool = False
     handed_on: bool = False
     """Another node has claimed the run while it was idle here, and will see to a successor."""
 
 
+@dataclass
+class _Permit:
+    """Asks the budget when a turn first needs a query."""
+
+    budget: Budget
+    route: Route
+    is_hurried: bool
+    is_surveyed: bool
+
+    wait: float | None = None
+    """0 if the budget said yes, and None while it has not been asked."""
+
+    def allows(self, is_poll: bool) -> bool:
+        # A node that is about to go cannot wait, but the polls of many runs would draw a 429.
+        if self.is_hurried and not (is_poll and self.is_surveyed):
+            return True
+        if self.wait is None:
+            self.wait = self.budget.ask(self.route, self.route.queued_at)
+        return self.wait == 0
+
+    def settle(self) -> None:
+        route, booked = self.route, self.wait == 0
+        self.budget.settle(booked=booked, free=self.is_hurried and not booked)
+        route.admissions += booked
+        if not self.wait:
+            self.budget.leave(route)
+            if route.admissions >= _TURNS_TO_OPEN:
+                route.queued_at = time.monotonic()
+
+
 class DeliveryWorkers:
     def __init__(
-        self, tracker: Tracker, timings: Timings, on_request: Callable[[TrialJournal], None]
+        self,
+        tracker: Tracker,
+        budget: Budget,
+        timings: Timings,
+        on_request: Callable[[TrialJournal], None],
     ) -> None:
         self.tracker = tracker
         self.routes: dict[TrialJournal, Route] = {}
@@ -58,10 +94,12 @@ class DeliveryWorkers:
         self._on_request = on_request
         self._is_closed = threading.Event()
         self._checked_at: dict[Route, float] = {}
-        self._schedule: Schedule[Route] = Schedule()
+        self._schedule: Schedule[Route | Literal["survey"]] = Schedule()
         self._hurried_since: float | None = None
-        self._budget = Budget(tracker)
+        self._budget = budget
         self._busy_until = 0.0
+        self._surveyed_at = 0.0
+        self._has_survey_failed = False
 
         # An outage is one event, however many runs meet it.
         self._failing: set[Route] = set()
@@ -113,34 +151,74 @@ class DeliveryWorkers:
         return self._timings.between_idle_run_checks
 
     def _serve(self) -> None:
-        while route := self._schedule.take():
-            wait = max(route.retry_at, self._resume_at, self._busy_until) - time.monotonic()
-            self._schedule.done(route, wait if wait > 0 else self._turn_within_budget(route))
+        while work := self._schedule.take():
+            ready_at = self._next_survey() if work == "survey" else work.retry_at
+            wait = max(ready_at, self._resume_at, self._busy_until) - time.monotonic()
+            if wait > 0:
+                self._budget.leave(work)
+                self._schedule.done(work, wait)
+            else:
+                again = self._survey() if work == "survey" else self._turn_within_budget(work)
+                self._schedule.done(work, again)
+
+    def _can_survey(self) -> bool:
+        return len(self.routes) > _FEW_RUNS and hasattr(self.tracker, "survey")
+
+    def _next_survey(self) -> float:
+        if self._has_survey_failed:
+            return self._surveyed_at + self._timings.tracker_retry.longest
+        if self._hurried_since is not None:
+            return self._surveyed_at + self._timings.confirm_in_a_hurry
+        return self._surveyed_at + 2 * self._budget.interval  # which leaves half of the budget
+
+    def _survey(self) -> float | None:
+        """One query for the runs that have waited longest to see that they are still ours."""
+        waiting = [route for route in self.routes.values() if route.sender.awaits_survey]
+        waiting.sort(key=lambda route: route.sender.inspected_at)
+        if not (routes := waiting[:_RUNS_PER_SURVEY]):
+            return None
+        asked = self._surveyed_at = time.monotonic()
+        try:
+            self.tracker.survey([route.sender.cursor.saved.run_id for route in routes])  # type: ignore[attr-defined]
+        except Exception as error:
+            log.debug("cannot survey the runs, so each asks for itself", exc_info=error)
+            self._has_survey_failed = not self._pause_for(error)
+        else:
+            self._has_survey_failed = False
+            for route in routes:
+                route.sender.surveyed_at = asked
+                self._schedule.wake(route)
+        self._budget.settle(booked=False, free=self._hurried_since is not None)
+        return 0.0
+
+    def _pause_for(self, error: Exception) -> bool:
+        """Whether the server has asked for a pause."""
+        pause = min(getattr(error, "retry_after", 0.0), _LONGEST_PAUSE)
+        self._busy_until = max(self._busy_until, time.monotonic() + pause)
+        return pause > 0
 
     def _turn_within_budget(self, route: Route) -> float | None:
-        hurried = self._hurried_since is not None  # a node that is about to go cannot wait
-        if not hurried and not route.is_under_way:
-            if route.slot is None:
-                route.slot = self._budget.reserve()
-            if (early := route.slot - time.monotonic()) > 0:
-                return early
-        wait = self._turn(route)
-        self._budget.settle(reserved=route.slot is not None, free=hurried)
-        route.slot, route.is_under_way = None, wait == 0
+        is_surveyed = self._can_survey() and not self._has_survey_failed
+        permit = _Permit(self._budget, route, self._hurried_since is not None, is_surveyed)
+        wait = self._turn(route, permit)
+        permit.settle()
+        if route.sender.awaits_survey and self._can_survey():
+            self._schedule.wake("survey")
+        if permit.wait:
+            return permit.wait if wait is None else min(wait, permit.wait)
         return wait
 
-    def _turn(self, route: Route) -> float | None:
+    def _turn(self, route: Route, permit: _Permit) -> float | None:
         sender, started = route.sender, time.monotonic()
         confirmations = sender.cursor.confirmations
         try:
-            if route.look_due:
+            if route.look_due and permit.allows(is_poll=True):
                 route.look_due = False
                 route.handed_on = not sender.look()
-            wait = sender.turn(self._hurried_since)
+            longest_queue = len(self.routes) * self._budget.interval
+            wait = sender.turn(self._hurried_since, permit.allows, longest_queue)
         except Exception as error:  # noqa: BLE001 - whatever a plugin raises, delivery goes on
-            pause = min(getattr(error, "retry_after", 0.0), _LONGEST_PAUSE)
-            self._busy_until = max(self._busy_until, time.monotonic() + pause)
-            sender.recover(is_only_busy=pause > 0)
+            sender.recover(is_only_busy=self._pause_for(error))
             if sender.trial_journal.journal.damaged:
                 self._on_request(sender.trial_journal)
             return None if self._schedule.closed else self._back_off(route, error)

@@ -157,6 +157,15 @@ class Journal:
             trial, json.dumps(list(ids)),
         ))  # fmt: skip
 
+    def rows(self, trial: int, ids: Iterable[int]) -> list[PendingRow]:
+        """Those of the rows whose values the journal still has."""
+        found = self._run(
+            """SELECT number, id, begins, entry FROM rows WHERE trial = ? AND entry IS NOT NULL
+            AND id IN (SELECT value FROM json_each(?))""",
+            trial, json.dumps(list(ids)),
+        )  # fmt: skip
+        return [self._row(*row) for row in found]
+
     def add_rows(self, trial: int, rows: Iterable[PendingRow]) -> None:
         """A row that is there already keeps its number, and gets back its values."""
         with self.transaction() as database:
@@ -201,11 +210,13 @@ class Journal:
     def mark_refused(self, run: int, row_id: int) -> None:
         self._run("REPLACE INTO shown VALUES (?, ?, ?)", run, row_id, _REFUSED)
 
-    def unmark_refused(self, run: int) -> bool:
-        """Whether there were any."""
-        with self.transaction() as database:
-            query = "DELETE FROM shown WHERE run = ? AND position = ?"
-            return database.execute(query, (run, _REFUSED)).rowcount > 0
+    def unmark_refused(self, run: int) -> list[int]:
+        """Returns their ids."""
+        where = "FROM shown WHERE run = ? AND position = ?"
+        with self.transaction():
+            found = self._run(f"SELECT id {where}", run, _REFUSED)
+            self._run(f"DELETE {where}", run, _REFUSED)
+        return [row_id for (row_id,) in found]
 
     def unmark_shown(self, run: int, start: int) -> None:
         self._run("DELETE FROM shown WHERE run = ? AND position >= ?", run, start)
@@ -222,12 +233,13 @@ class Journal:
         query = f"SELECT number, id, begins, entry {_UNSHOWN} LIMIT ?"
         with self.transaction() as database:
             for number, row_id, begins, entry in database.execute(query, (trial, after, run, rows)):
-                waiting.append(
-                    PendingRow(number, row_id, bool(begins), self._decode(entry, StoredRow))
-                )
+                waiting.append(self._row(number, row_id, begins, entry))
                 if (size := size - len(entry)) <= 0:
                     break
         return waiting
+
+    def _row(self, number: int, row_id: int, begins: int, entry: str) -> PendingRow:
+        return PendingRow(number, row_id, bool(begins), self._decode(entry, StoredRow))
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         with self.transaction() as database:

@@ -33,11 +33,16 @@ class Ownership:
         epoch = shown.epoch if shown else 0
         return Claim(epoch if self.holds(shown) else epoch + 1, self._node, source)
 
-    def may_return_in(self) -> float | None:
+    def start_waiting_anew(self) -> None:
+        """Whatever kept this node from the server may have kept the successor from it too."""
+        self._stuck = None
+
+    def may_return_in(self, length: int, slack: float) -> float | None:
         """The seconds until a displaced node may take the run back. None if it may not.
 
         It may if the trial has moved back here: its logs go on from the successor's newest row,
         and the successor does not send what follows. Merely restarting gives a node neither.
+        `slack` is how long a successor that is alive can take to get a row to the server.
         """
         cursor = self._cursor.saved
         if not (
@@ -47,6 +52,7 @@ class Ownership:
         ):
             self._stuck = None
             return None
-        if self._stuck is None or self._stuck[0] != cursor.length:
-            self._stuck = (cursor.length, time.monotonic())
-        return max(0.0, self._stuck[1] + self._abandoned_after - time.monotonic())
+        length = max(length, cursor.length)
+        if self._stuck is None or self._stuck[0] != length:
+            self._stuck = (length, time.monotonic())
+        return max(0.0, self._stuck[1] + self._abandoned_after + slack - time.monotonic())

@@ -263,7 +263,7 @@ class MetricsPipeline:
         return not any(tailer.errors for tailer in self._observed()) and all(
             route.denied_at < start
             and route.sender.cursor.saved.rows >= goal
-            and not route.sender.cursor.refused
+            and not (route.sender.cursor.refused or route.sender.set_aside)
             for route, goal in goals.items()
         )
 

@@ -1,14 +1,15 @@
 """What a tracker plugin implements. Trackers join through the entry-point group `syncd.trackers`.
 
 A plugin only translates and sends. It never retries or waits: it raises `TrackerError`, and the
-core decides when to ask again, though not before the error's optional `retry_after` seconds are
-over. Different runs are called from different threads, but one run is never called from two at
-once.
+core decides when to ask again. Different runs are called from different threads, but one run is
+never called from two at once.
 """
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
+from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 from msgspec import Struct
 
@@ -18,6 +19,32 @@ from syncd.status import State
 
 class TrackerDeniedError(TrackerError):
     """A refusal that waiting will not mend, such as wrong credentials."""
+
+
+class TrackerBusyError(TrackerError):
+    """The server limits the rate of requests. All runs pause for `retry_after` seconds."""
+
+    def __init__(self, problem: str, remedy: str = "", retry_after: float = 2.0) -> None:
+        super().__init__(problem, remedy)
+        self.retry_after = retry_after
+
+    @classmethod
+    def of(cls, problem: str, headers: Mapping[str, str]) -> Self:
+        """With the pause that a reply's `Retry-After` or `RateLimit-Reset` asks for."""
+        names = ("retry-after", "ratelimit-reset")
+        pauses = [_seconds(value) for name, value in headers.items() if name.lower() in names]
+        if (pause := max(pauses, default=0.0)) > 0:
+            return cls(f"{problem}, and asks for a pause of {pause:.0f} s", retry_after=pause)
+        return cls(problem)
+
+
+def _seconds(header: str) -> float:
+    """From a number of seconds, or a date."""
+    try:
+        date = parsedate_tz(header)
+        return mktime_tz(date) - time.time() if date else float(header)
+    except (ValueError, OverflowError):
+        return 0.0
 
 
 class RunLostError(TrackerError):
@@ -129,12 +156,18 @@ class RunView(Struct, frozen=True):
     stored: int = 0
     """The position up to which the server surely has rows, even if it does not show them yet."""
 
+    counted: bool = False
+    """The server's counts vouch for the rows that were sent, so `read_back` takes no query."""
+
 
 class Run(Protocol):
     """One run of a tracker. Any method raises `RunLostError` if the run has been deleted.
 
     It may have the attribute `set_aside`, a mapping from each part of a row or of the details that
     the server has refused, such as "the param 'prompt'", to the server's cause.
+
+    If rows of earlier starts lack values, the attribute `incomplete` has the next of their ids.
+    The method `mend(rows)` gets those that this node has, with no position, and moves it on.
     """
 
     @property
@@ -171,7 +204,9 @@ class Tracker(Protocol):
     """A place that keeps runs.
 
     If its server limits queries, it may have the attributes `query_interval`, the seconds to leave
-    between them, and `queries`, how many it has made.
+    between them, and `queries`, how many it has made. If one query can look at many runs, it may
+    have the method `survey(run_ids)`. A run's `recall()` then answers as `inspect` would have at
+    the last survey, with no query, or gives None.
     """
 
     lag: float

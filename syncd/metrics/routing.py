@@ -9,6 +9,7 @@ from pathlib import Path
 
 from syncd.base.sqlite import discard_database
 from syncd.base.timing import Timings
+from syncd.metrics.budget import budgets
 from syncd.metrics.delivery import DeliveryWorkers, Route
 from syncd.metrics.identity import Experiment, digest, run_key
 from syncd.metrics.journal import Journal, JournalError
@@ -43,7 +44,10 @@ class Router:
             self.close()
             raise
         _discard_unused(directory, keep=self.journal.path)
-        self.deliveries = [DeliveryWorkers(tracker, timings, on_request) for tracker in trackers]
+        self.deliveries = [
+            DeliveryWorkers(tracker, budget, timings, on_request)
+            for tracker, budget in zip(trackers, budgets(trackers), strict=True)
+        ]
         self._experiment = experiment
         self._timings = timings
         self._pruned_at = 0.0

@@ -7,7 +7,7 @@ read back, exactly as on a new node, so recovery has one path and it is used all
 import contextlib
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from syncd.metrics.journal import PendingRow
 from syncd.metrics.media import with_media
 from syncd.metrics.ownership import Ownership
 from syncd.metrics.protocol import (
+    Claim,
     Details,
     Receipt,
     Row,
@@ -34,7 +35,6 @@ from syncd.status import State
 
 log = logging.getLogger(__name__)
 
-_STALLS_PER_READ_LAG = 6
 _MOST_ROWS_IN_FLIGHT = 4000
 _SOON = 0.02
 _ENDS = ("finished", "failed")
@@ -58,14 +58,23 @@ class Sender:
         self.refusal: str | None = None
         self.set_aside: dict[str, str] = {}
         self.confirmed_at = 0.0
+        self.inspected_at = 0.0
+
+        self.awaits_survey = False
+        """Its last turn only needed to see that the run is still ours, and might not ask."""
+
+        self.surveyed_at = 0.0
+        """When the survey began that the run can recall. The surveying thread sets it."""
 
         self._key = key
         self._ownership = Ownership(node, self.cursor, timings.claim_abandoned)
         self._timings = timings
         self._run: Run | None = None
         self._view = RunView()
-        self._inspected_at = 0.0
-        self._is_writing = False
+        self._may_query: Callable[[bool], bool] = lambda _: True
+        self._is_sending = False
+        self._has_written = False
+        self._is_survey_of_use = True
         self._takeovers = 0
         self._said_displaced = False
         self._quiet_until = 0.0
@@ -84,40 +93,52 @@ class Sender:
     def __str__(self) -> str:
         return f"the run of {self.trial_journal.record.details.name} in {self.tracker.location}"
 
-    def turn(self, hurried_since: float | None) -> float | None:
+    def turn(
+        self, hurried_since: float | None, may_query: Callable[[bool], bool], longest_queue: float
+    ) -> float | None:
         """Do a little. Returns the seconds until the next turn, or None if nothing is left to do.
 
         `hurried_since` is the monotonic time since which someone waits for a fresh answer.
+        `may_query` is asked before each query, and is told whether that is merely a poll.
+        `longest_queue` is how many seconds it can go on saying no.
         """
-        self._is_writing = False
-        run = self._run or self._open()
+        self._may_query, self._is_sending, self.awaits_survey = may_query, False, False
         hurried = hurried_since is not None or self.trial_journal.record.state in _ENDS
         pace = (
             self._timings.confirm_in_a_hurry
             if hurried or self._is_full()
             else self._timings.confirm
         )
+        if self._run is None and not may_query(False):
+            return self._timings.confirm
+        run = self._run or self._open()
         if (wait := self._quiet_until - time.monotonic()) > 0:
             return wait
         age = time.monotonic() - self.confirmed_at
-        if self.confirmed_at <= (hurried_since or 0.0) or (age >= pace and self._expects_news()):
-            self._confirm(run)
+        is_due = self.confirmed_at <= (hurried_since or 0.0) or (
+            age >= pace and self._expects_news()
+        )
+        is_put_off = is_due and not self._confirm(run, hurried_since or 0.0)
+        if is_put_off and not (self._flying and self.confirmed_at):
+            return pace  # only rows that follow others in flight know their positions
         if not self._source_is_agreed():
             return self._timings.lease  # the reading thread wakes us sooner
         self.cursor.advance()
-        if not self._has_work():
-            return 0.0 if self._audit(run, hurried_since) else None
-        if time.monotonic() - self._inspected_at > self._timings.lease:
-            self._inspect(run)
+        if not self._has_work(run):
+            return pace if is_put_off else 0.0 if self._audit(hurried_since) else None
+        if not self._see(run):
+            return pace
         if self.displaced and self._takeovers == self.trial_journal.takeovers:
-            wait_to_return = self._ownership.may_return_in()
+            slack = self.tracker.lag + longest_queue
+            wait_to_return = self._ownership.may_return_in(self._view.length, slack)
             if wait_to_return != 0:
                 return wait_to_return and min(wait_to_return, pace)
-        self._is_writing = True
+        if self._next_claim() != self._view.claim and not may_query(False):
+            return pace
         if self._secure(run) or self._write(run):
             return 0.0
         due = self.confirmed_at + pace - time.monotonic()
-        return max(_SOON, due) if self._expects_news() else pace
+        return max(_SOON, due) if self._expects_news() and not is_put_off else pace
 
     @property
     def unsettled(self) -> str | None:
@@ -145,12 +166,13 @@ class Sender:
         return claim == self._view.claim or self._ownership.holds(claim)
 
     def recover(self, *, is_only_busy: bool) -> None:
-        """Follows a failed turn. A read that a busy server put off casts no doubt on any write."""
-        if is_only_busy and not self._is_writing:
-            self.confirmed_at = 0.0
+        """Follows a failed turn. A call that a busy server put off casts no doubt on other rows."""
+        self._ownership.start_waiting_anew()
+        self.confirmed_at = self.inspected_at = self.surveyed_at = 0.0
+        if is_only_busy and not self._is_sending:
             return
         run, self._run, self._flying, self._told = self._run, None, None, ("", 0.0)
-        self._view = RunView()
+        self._view, self._has_written = RunView(), False
         if run:
             with contextlib.suppress(TrackerError):  # reading back shows what became of it
                 run.abandon()
@@ -171,22 +193,44 @@ class Sender:
 
     # Reading
 
-    def _audit(self, run: Run, hurried_since: float | None) -> bool:
+    def _audit(self, hurried_since: float | None) -> bool:
         """A predecessor that was stalled may have written over rows that we had confirmed."""
         if self._taken_over_at is None or self._audited_at >= (hurried_since or 0.0):
             return False
         self.cursor.doubt(self._taken_over_at)
-        self._confirm(run)
-        self._audited_at = self.confirmed_at
+        self._audited_at, self.confirmed_at, self._flying = time.monotonic(), 0.0, None
         return True
 
     def _expects_news(self) -> bool:
         return bool(self._flying or self._told[0] or self._lagging_since or self.displaced)
 
+    def _see(self, run: Run, after: float = 0.0) -> bool:
+        """Get a view that is within the lease and was asked for after that time, if we may."""
+        after = max(after, time.monotonic() - self._timings.lease)
+        surveyed_at, self.surveyed_at = self.surveyed_at, 0.0
+        if surveyed_at > max(after, self.inspected_at):
+            view: RunView | None = run.recall()  # type: ignore[attr-defined]
+            # A list of runs may be older than the run itself, so it can only say that all is well.
+            if view and view.claim == self._view.claim and view.length >= self._view.length:
+                self._take(view, surveyed_at)
+            else:
+                self.inspected_at, self._is_survey_of_use = 0.0, False
+        if self.inspected_at > after:
+            return True
+        is_poll = self._is_survey_of_use and self._ownership.holds(self._view.claim)
+        if not self._may_query(is_poll):
+            self.awaits_survey = is_poll
+            return False
+        self._inspect(run)
+        return True
+
     def _inspect(self, run: Run) -> None:
         asked = time.monotonic()
+        self._take(run.inspect(), asked)
+
+    def _take(self, view: RunView, asked: float) -> None:
         held = self._ownership.holds(self._view.claim)
-        self._view, self._inspected_at = run.inspect(), asked
+        self._view, self.inspected_at, self._is_survey_of_use = view, asked, True
         if self._state_unless_told is None:
             self._state_unless_told = self._view.ended or "running"
         displaced = self._ownership.is_displaced(self._view.claim)
@@ -205,11 +249,17 @@ class Sender:
         if held and not self._ownership.holds(self._view.claim):
             raise RunLostError(f"{self} has another sender")
 
-    def _confirm(self, run: Run) -> None:
-        self._inspect(run)
+    def _confirm(self, run: Run, after: float) -> bool:
+        """Read the run back. False if that has to wait for the budget."""
+        if not self._see(run, max(after, self.confirmed_at)):
+            return False
+        view = self._view
+        is_free = view.counted or view.length <= self.cursor.saved.length
+        if not is_free and not self._may_query(bool(self._flying) and view.stored < view.length):
+            return False
         before, shown = self.cursor.saved.rows, self.cursor.saved.length
         self.cursor.confirm(run.read_back(self.cursor.saved.length))
-        self.confirmed_at, now = self._inspected_at, time.monotonic()
+        self.confirmed_at, now = self.inspected_at, time.monotonic()
         if self.cursor.saved.rows > before or self._view.length > self._known_length:
             self._waiting_since = now
         self._known_length = self._view.length
@@ -219,22 +269,12 @@ class Sender:
             self._lagging_since = None
         elif self._lagging_since is None or self.cursor.saved.length > shown:
             self._lagging_since = now
-        if (
-            self._flying
-            and now - self._waiting_since > self._timings.rows_stalled
-            and not self._is_lagging()
-        ):
+        # Rows that the tracker knows of and does not show yet would be doubled by ours.
+        is_stalled = now - self._waiting_since > self._timings.rows_stalled
+        if self._flying and is_stalled and self._lagging_since is None:
             seconds = self._timings.rows_stalled
             raise TrackerError(f"it does not show rows that were sent {seconds:.0f} s ago")
-
-    def _is_lagging(self) -> bool:
-        """Whether the tracker has rows that it does not show yet, which ours might double."""
-        if (since := self._lagging_since) is None:
-            return False
-        if self._view.stored > self.cursor.saved.length:
-            return True
-        # Only the newest position speaks for them, and that can arrive without its rows.
-        return time.monotonic() - since < _STALLS_PER_READ_LAG * self._timings.rows_stalled
+        return True
 
     def _source_is_agreed(self) -> bool:
         trial_journal, record = self.trial_journal, self.trial_journal.record
@@ -268,7 +308,7 @@ class Sender:
             return False  # other details are on their way, and would land on top of these
         return (self._view.fingerprint, self._view.ended) == (details.fingerprint, ended)
 
-    def _has_work(self) -> bool:
+    def _has_work(self, run: Run) -> bool:
         shown = self._shows(self._details())
         if shown:
             self._told = ("", 0.0)
@@ -277,7 +317,11 @@ class Sender:
             or self.cursor.pending
             or self.cursor.saved.checkpoints < self.trial_journal.record.checkpoints
             or self._takeovers != self.trial_journal.takeovers
+            or getattr(run, "incomplete", None)
         )
+
+    def _next_claim(self) -> Claim:
+        return self._ownership.next_claim(self._view.claim, self.trial_journal.record.source or "")
 
     def _is_full(self) -> bool:
         return bool(self._flying) and self._last_sent() > (
@@ -291,10 +335,10 @@ class Sender:
 
     def _secure(self, run: Run) -> bool:
         shown, takeovers = self._view.claim, self.trial_journal.takeovers
-        claim = self._ownership.next_claim(shown, self.trial_journal.record.source or "")
+        claim = self._next_claim()
         if claim != shown:
             run.claim(claim)
-            self.confirmed_at = 0.0
+            self.confirmed_at = self.inspected_at = self.surveyed_at = 0.0
             if shown and not self._ownership.holds(shown) and self.tracker.lag:
                 self._quiet_until = time.monotonic() + self._timings.lease + self.tracker.lag
                 if self._taken_over_at is None:
@@ -308,18 +352,22 @@ class Sender:
         return claim != shown
 
     def _write(self, run: Run) -> bool:
-        if self._is_lagging() and not self._flying:
+        if self._view.length > self.cursor.saved.length and not self._flying:
+            self._lagging_since = self._lagging_since or time.monotonic()
             return False
         try:
-            return self._update(run) or self._send(run) or self._note(run)
+            return self._update(run) or self._send(run) or self._note(run) or self._mend(run)
         finally:
-            self._show_set_aside(getattr(run, "set_aside", {}))
+            self._show_set_aside(run)
 
-    def _show_set_aside(self, causes: Mapping[str, str]) -> None:
-        for part in [part for part in causes if part not in self.set_aside]:
-            if len(self.set_aside) < _REFUSALS_LOGGED:
-                log.warning("%s refused %s, and gets the rest: %s", self, part, causes[part])
-            self.set_aside = {**self.set_aside, part: causes[part]}  # other threads read it
+    def _show_set_aside(self, run: Run) -> None:
+        causes = dict(getattr(run, "set_aside", {}))  # a copy, since other threads read it
+        if self.cursor.has_refused_checkpoint:
+            causes = self.set_aside | causes  # a run that was opened again does not know of it
+        new = [part for part in causes if part not in self.set_aside]
+        for part in new[: max(0, _REFUSALS_LOGGED - len(self.set_aside))]:
+            log.warning("%s refused %s, and gets the rest: %s", self, part, causes[part])
+        self.set_aside = causes
 
     def _update(self, run: Run) -> bool:
         details, now = self._details(), time.monotonic()
@@ -329,11 +377,14 @@ class Sender:
         if told == details.fingerprint:
             if (
                 now - when > self._timings.rows_stalled
-                and self._inspected_at > when + self._timings.rows_stalled
+                and self.inspected_at > when + self._timings.rows_stalled
             ):
                 raise TrackerError("it does not show the config and state that were sent")
             return False
+        if not self._may_query(False):
+            return False
         run.update(details)
+        self._has_written = True
         self._told = (details.fingerprint, time.monotonic())
         if not self.tracker.lag or details.state in _ENDS:
             self._inspect(run)
@@ -341,10 +392,11 @@ class Sender:
 
     def _send(self, run: Run) -> bool:
         waiting = [] if self._is_full() else self.cursor.lacking(after=self._last_sent())
-        if not waiting:
+        # Rows take no query, except for the first, for which an SDK may open the run.
+        if not waiting or not (self._has_written or self._may_query(False)):
             return False
         rows = self._place(waiting)
-        self._state_unless_told = "running"
+        self._state_unless_told, self._is_sending, self._has_written = "running", True, True
         try:
             self.cursor.change(reach=max(self.cursor.saved.reach, rows[-1].position + 1))
             rows = rows[: run.send(rows)]
@@ -359,7 +411,7 @@ class Sender:
             return True
         if not self._flying:
             self._waiting_since = time.monotonic()
-            self.confirmed_at = max(self.confirmed_at, self._inspected_at)
+            self.confirmed_at = max(self.confirmed_at, self.inspected_at)
         self._flying = (rows[-1], waiting[len(rows) - 1].number)
         return True
 
@@ -367,23 +419,14 @@ class Sender:
         if self._flying:
             start, attempt, begins = self._flying[0].position + 1, self._flying[0].attempt, False
         else:
-            start = max(self.cursor.saved.length, self._view.length)
-            if self._lagging_since:
-                self._lagging_since = time.monotonic()
-                log.warning(
-                    "%s neither shows nor counts its newest rows, so it gets them again", self
-                )
-            attempt = self.cursor.saved.attempt
+            start, attempt = self.cursor.saved.length, self.cursor.saved.attempt
             # A run that is ahead of the logs shows that the trial was restored to an older state.
             begins = attempt == 0 or not self.cursor.is_continued_here()
         rows = []
-        for position, (_, row_id, begins_attempt, entry) in enumerate(waiting, start):
-            attempt += begins or begins_attempt
+        for position, row in enumerate(waiting, start):
+            attempt += begins or row.begins_attempt
             begins = False
-            rows.append(
-                Row(row_id, position, attempt, entry.step, entry.step_key, entry.time,
-                    entry.timed, entry.values)
-            )  # fmt: skip
+            rows.append(_row(row, position, attempt))
         directory = self.trial_journal.record.directory
         return [with_media(row, directory) for row in rows] if directory else rows
 
@@ -391,12 +434,33 @@ class Sender:
         number = self.cursor.saved.checkpoints + 1
         if number > self.trial_journal.record.checkpoints or time.monotonic() < self._note_again_at:
             return False
+        if not self._may_query(False):
+            return False
+        refusals = len(getattr(run, "set_aside", ()))
         try:
             run.note(self.trial_journal.journal.checkpoint(self.trial_journal.number, number))
         except TrackerError:
             # Failing drops the rows in flight, so let them through before the next try.
             self._note_again_at = time.monotonic() + self._timings.confirm
             raise
+        if len(getattr(run, "set_aside", ())) > refusals:
+            self.cursor.refuse_checkpoint(number)
         self.cursor.change(checkpoints=number)
         self.cursor.confirmations += 1
         return True
+
+    def _mend(self, run: Run) -> bool:
+        """Offer again the rows of which the server has refused a part at an earlier start."""
+        if not (ids := getattr(run, "incomplete", None)) or not self._may_query(False):
+            return False
+        rows = self.trial_journal.journal.rows(self.trial_journal.number, ids)
+        run.mend([_row(row, 0, 0) for row in rows])  # type: ignore[attr-defined]
+        self.cursor.confirmations += 1
+        return True
+
+
+def _row(row: PendingRow, position: int, attempt: int) -> Row:
+    entry = row.entry
+    return Row(
+        row.id, position, attempt, entry.step, entry.step_key, entry.time, entry.timed, entry.values
+    )

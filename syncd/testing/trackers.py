@@ -4,12 +4,13 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from syncd.base.threads import in_thread
 from syncd.metrics import Checkpoint, Claim, Details, Receipt, Row, Run, RunLostError, Tracker
 from syncd.metrics.readers import Value
 from syncd.metrics.trackers import create_trackers
@@ -69,10 +70,9 @@ class TrackerContract:
             node.check()
             node.open(key, "trial")
 
-        with ThreadPoolExecutor() as pool:
-            races = [pool.submit(open_run, node) for node in (tracker, other)]
-        # The loser may fail, since the core asks again.
-        assert any(race.exception() is None for race in races), races[0].exception()
+        races = [in_thread("race", partial(open_run, node)) for node in (tracker, other)]
+        errors = [race.exception() for race in races]
+        assert None in errors, errors  # the loser may fail, since the core asks again
         run = tracker.open(key, "trial")
         assert other.open(key, "another name").id == run.id
         assert tracker.open(key[::-1], "trial").id != run.id

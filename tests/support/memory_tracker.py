@@ -1,5 +1,6 @@
 """A tracker in memory, for testing the core's rules quickly and with exact faults."""
 
+import itertools
 import threading
 from dataclasses import dataclass, field
 
@@ -31,6 +32,9 @@ class MemoryRun:
 
     def inspect(self):
         self._request("inspect")
+        return self.view()
+
+    def view(self):
         ended = self.details.state if self.details.state in ("finished", "failed") else None
         length = max(self.rows, default=-1) + 1
         return RunView(self.claimed, length, ended, self.details.fingerprint)
@@ -79,7 +83,7 @@ class MemoryTracker:
         self.location, self.lag = location, lag
         self.by_key, self.requests, self.visible = {}, [], 2**63
         self.on_request = self.refuses = self.loses = lambda _: False
-        self._lock = threading.Lock()
+        self._lock, self._numbers = threading.Lock(), itertools.count()
 
     @property
     def runs(self):
@@ -111,7 +115,7 @@ class MemoryTracker:
         self.request("open")
         with self._lock:
             if key not in self.by_key or self.by_key[key].deleted:
-                self.by_key = self.by_key | {key: MemoryRun(self, f"run-{len(self.requests)}")}
+                self.by_key = self.by_key | {key: MemoryRun(self, f"run-{next(self._numbers)}")}
             return self.by_key[key]
 
     def close(self):

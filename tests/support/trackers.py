@@ -5,6 +5,7 @@ A test that takes `tracker` runs once for each: pass `tracker.url` to syncd, the
 """
 
 import json
+import os
 import sys
 import uuid
 from collections import defaultdict
@@ -15,6 +16,8 @@ import pytest
 import requests
 
 from tests.support.waiting import free_port, installed, running_server
+
+POST_INTERVAL = "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL"
 
 
 @dataclass
@@ -79,6 +82,25 @@ class MlflowProject(Project):
     def delete(self, run):
         self.call("POST", "runs/delete", run_id=run.id)
 
+    def export(self):
+        """The runs, as `load` takes them."""
+
+        def points(run):
+            keys = (point["key"] for point in run.raw["data"]["metrics"])
+            return [point for key in keys for point in self._history(run.id, key)]
+
+        return [[run.name, run.raw["data"] | {"metrics": points(run)}] for run in self.runs()]
+
+    def load(self, runs):
+        experiment = self.call("POST", "experiments/create", name=self.name)
+        for name, data in runs:
+            run = self.call("POST", "runs/create", run_name=name, **experiment)["run"]
+            self.call("POST", "runs/log-batch", run_id=run["info"]["run_id"], **data)
+
+    def artifact(self, run, path):
+        query = {"run_uuid": run.id, "path": path}
+        return requests.get(f"{self.server}/get-artifact", query, timeout=120).text
+
     def call(self, method, endpoint, /, **fields):
         where = {"params" if method == "GET" else "json": fields}
         url = f"{self.server}/api/2.0/mlflow/{endpoint}"
@@ -102,12 +124,15 @@ class MlflowProject(Project):
             raw=run,
         )
 
+    def _history(self, run_id, key):
+        query = {"run_id": run_id, "metric_key": key, "max_results": 25_000}
+        return self.call("GET", "metrics/get-history", **query)["metrics"]
+
     def _rows(self, run_id, keys):
         # The points of a row share a timestamp. One that was stored twice makes a second row.
         rows, positions, attempts = defaultdict(dict), {}, {}
         for key in keys:
-            history = self.call("GET", "metrics/get-history", run_id=run_id, metric_key=key)
-            for point in history["metrics"]:
+            for point in self._history(run_id, key):
                 when, step, value = point["timestamp"], point["step"], float(point["value"])
                 if key == "system/syncd/row":
                     positions[when] = step
@@ -143,6 +168,17 @@ class WandbProject(Project):
         """Set the stand-in's fault switches, for this project alone."""
         requests.post(f"{self.server}/_ctl?{self.name}", data=json.dumps(knobs), timeout=120)
 
+    def export(self):
+        """The runs, as `load` takes them."""
+        return requests.get(f"{self.server}/_export?{self.name}", timeout=120).json()
+
+    def load(self, runs):
+        requests.post(f"{self.server}/_load?{self.name}", json=runs, timeout=120)
+
+    def requests(self):
+        """The time and kind of each: "query NAME", "post RUN" or "429"."""
+        return requests.get(f"{self.server}/_requests?{self.name}", timeout=120).json()
+
     def _seen(self, run):
         ours = run["config"].get("_syncd") or {}
         ended = run["state"] in ("finished", "failed")
@@ -170,6 +206,10 @@ def _step_of(row):
 
 def _under(prefix, tags):
     return {key.removeprefix(prefix): tags[key] for key in tags if key.startswith(prefix)}
+
+
+def pytest_configure():
+    os.environ[POST_INTERVAL] = "1"  # or each flush to W&B would take 5 s
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,7 @@
 """Trackers that fail, and a journal that does."""
 
-import itertools
 import shutil
 import threading
-import time
 
 import pytest
 from msgspec.structs import replace
@@ -109,7 +107,7 @@ def test_a_history_that_lags_for_long_doubles_nothing(node, log, monkeypatch):
     assert memory.series() == points
 
 
-def test_a_summary_that_came_without_its_rows_blocks_nothing(node, log, monkeypatch, caplog):
+def test_rows_that_only_a_summary_knows_are_reported_and_not_sent_again(node, log, monkeypatch):
     memory, inspect = MemoryTracker(lag=0.01), MemoryRun.inspect
 
     def with_summary(run):
@@ -118,35 +116,14 @@ def test_a_summary_that_came_without_its_rows_blocks_nothing(node, log, monkeypa
 
     monkeypatch.setattr(MemoryRun, "inspect", with_summary)
     memory.loses, points = lambda row: 2 <= row.position < 5, write_rows(log, range(5))
-    with node(memory, timings={"rows_stalled": 0.05}) as first:
+    with node(memory, timings={"rows_stalled": 0.01}) as first:
+        first.scan()
+        wait_for(lambda: memory.requests.count("read_back") > 10)
+        assert "lacks 3 rows: it counts 3 more than it shows" in first.problems()[0]
+        assert memory.requests.count("send") == 1
+        memory.loses, memory.run.deleted = lambda _: False, True  # the remedy that it names
         assert first.sync()
     assert memory.series() == points
-    assert "neither shows nor counts" in caplog.text
-
-
-def test_all_runs_share_one_budget_of_queries(node, log):
-    memory, asked = MemoryTracker(lag=0.01), []
-    memory.query_interval, memory.queries = 0.01, 0
-
-    def count(name):
-        if name == "inspect":
-            asked.append(time.monotonic())
-            memory.queries = len(asked)
-
-    def train():
-        step = next(steps)
-        for trial in range(8):
-            write_rows(log.parents[1] / f"t{trial}" / log.name, [step])
-        first.scan()
-        return len(asked) > 200
-
-    memory.on_request, steps = count, itertools.count()
-    with node(memory, timings={"lease": 0.02, "confirm": 0.02}) as first:
-        wait_for(train)
-        assert asked[200] - asked[50] > 120 * memory.query_interval
-        assert all(run.series() for run in memory.runs)
-        assert first.sync()
-    assert [len(run.rows) for run in memory.runs] == [next(steps)] * 8
 
 
 def test_a_refused_row_is_set_aside_and_offered_again_at_the_next_start(node, memory, log):

@@ -1,5 +1,6 @@
 import base64
 import json
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from syncd.errors import MissingExtraError, TrackerError
+from syncd.errors import MissingExtraError, TrackerError, UsageError
 from syncd.metrics import TrackerUrl, check_tracker, run_key, trainer_environment
 from syncd_mlflow import MlflowTracker
 from syncd_mlflow.names import distinct_name, legal_name
@@ -55,6 +56,13 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr("syncd_mlflow.tracker.find_spec", lambda name: None)
     with pytest.raises(MissingExtraError, match=r"syncd\[mlflow\]"):
         MlflowTracker(TrackerUrl("mlflow", "name", {"uri": "sqlite:///m.db"}), tmp_path)
+
+
+def test_an_arn_needs_sagemakers_plugin(monkeypatch, tmp_path):
+    monkeypatch.setattr("syncd_mlflow.tracker.find_spec", lambda n: "sagemaker" not in n or None)
+    arn = "arn:aws:sagemaker:us-east-1:123456789012:mlflow-tracking-server/lab"
+    with pytest.raises(UsageError, match="pip install sagemaker-mlflow"):
+        MlflowTracker(TrackerUrl("mlflow", "name", {"uri": arn}), tmp_path)
 
 
 @pytest.mark.slow
@@ -141,25 +149,110 @@ class TestOnAServer:
         assert mlflow_project.series("loss") == points
 
     @pytest.mark.parametrize("code", ["INVALID_PARAMETER_VALUE", "BAD_REQUEST"])
-    def test_what_the_server_refuses_holds_up_nothing(self, mlflow_project, node, log, code):
+    def test_what_is_refused_holds_up_nothing_and_is_offered_at_each_start(
+        self, mlflow_project, node, log, code
+    ):
         def refuse(path, headers, body):
-            return refusal(code, "no poison") if b"poison" in body else None
+            is_refused = b"poison" in body and b"syncd.incomplete" not in body
+            return refusal(code, "not that") if is_refused else None
 
-        log.with_name("config.json").write_text('{"lr": 1, "prompt": "poison", "tags": ["poison"]}')
+        def start(name):
+            with node(mlflow_project.url_at(proxy.url), name=name) as each:
+                each.note_checkpoint("a", "poison", "syncd://a/poison::store", None)
+                each.announce("a", "finished")
+                assert each.sync() == (not each.problems())
+                assert all(each.run_status().error in problem for problem in each.problems())
+                return each.problems()
+
+        log.with_name("config.json").write_text('{"lr": 1, "tags": ["poison"]}')
         points = write_rows(log, range(5), poison=1)
+        with Intercepting(mlflow_project.server, refuse) as proxy:
+            for name in ("first", "first", "second"):
+                (problem,) = start(name)
+                assert problem.endswith(
+                    f"param 'tags' and 3 more: MLflow answered {code}: not that"
+                )
+                run = mlflow_project.run()
+                assert (run.series("loss"), run.config["lr"], run.state) == (
+                    points,
+                    "1",
+                    "finished",
+                )
+            proxy.intercept = lambda *_: None
+            assert start("second") == start("second") == []
+        run = mlflow_project.run()
+        assert [(row["step"], row["loss"], row["poison"]) for row in run.rows] == [
+            (*point, 1) for point in points
+        ]
+        assert run.checkpoints == ["syncd://a/poison::store"]
+        assert {"key": "poison", "value": "true"} in run.raw["data"]["tags"]
+
+    def test_only_the_refused_value_is_offered_again(self, mlflow_project, node, log):
+        def refuse(path, headers, body):
+            return refusal("INVALID_PARAMETER_VALUE", "too odd") if b'"NaN"' in body else None
+
+        for step, spread in enumerate([1, math.nan, 3]):
+            write_rows(log, [step], spread=spread)
+        sent, kept = [], log.read_text()
+        with Intercepting(mlflow_project.server, refuse) as proxy:
+            url = mlflow_project.url_at(proxy.url)
+            with node(url) as first:
+                assert not first.sync()
+            proxy.intercept = lambda path, headers, body: sent.append(body)
+            keep_lines(log, 1)
+            with node(url, name="without the row") as second:
+                assert not second.sync()
+                assert "values of the metric 'spread'" in second.problems()[0]
+            log.write_text(kept)
+            with node(url, name="third") as third:
+                assert third.sync()
+        assert str(mlflow_project.series("spread")) == "[(0, 1.0), (1, nan), (2, 3.0)]"
+        assert b"".join(sent).count(b'"timestamp"') == 1
+
+    @pytest.mark.parametrize("takes_artifacts", [True, False])
+    def test_params_past_a_quota_go_to_an_artifact(
+        self, mlflow_project, node, log, takes_artifacts
+    ):
+        def limit(path, headers, body):
+            if "mlflow-artifacts" in path and not takes_artifacts:
+                return refusal("PERMISSION_DENIED", "read-only")
+            if "log-batch" in path and (params := json.loads(body)["params"]):
+                if len(taken) + len(params) > 30:
+                    return refusal("INVALID_PARAMETER_VALUE", "at most 30")
+                taken.extend(params)
+            return None
+
+        taken, config = [], {f"p{index:03}": index for index in range(300)}
+        log.with_name("config.json").write_text(json.dumps(config))
+        points = write_rows(log, range(3))
         with (
-            Intercepting(mlflow_project.server, refuse) as proxy,
+            Intercepting(mlflow_project.server, limit) as proxy,
             node(mlflow_project.url_at(proxy.url)) as first,
         ):
-            first.note_checkpoint("a", "poison", "syncd://a/poison::store", None)
-            first.announce("a", "finished")
-            first.sync()
-            (problem,) = first.problems()
-            assert "refused the param 'prompt' and " in problem
-            assert problem.endswith("no poison")
-            assert first.run_status().error in problem
+            assert first.sync() == takes_artifacts
+            assert takes_artifacts or "the param 'p030' and 269 more" in first.problems()[0]
+            assert len(proxy.requests) < 150
         run = mlflow_project.run()
-        assert (run.series("loss"), run.config["lr"], run.state) == (points, "1", "finished")
+        assert (run.series("loss"), len(run.config)) == (points, 30)
+        if takes_artifacts:
+            assert json.loads(mlflow_project.artifact(run, "syncd/config.json")) == config
+
+    def test_tags_are_bounded(self, mlflow_project, node, log, monkeypatch):
+        monkeypatch.setattr("syncd_mlflow.run._MOST_TAGS_OF_A_KIND", 2)
+        write_rows(log, range(3))
+        with node(mlflow_project.url) as first:
+            for value in range(4):
+                config = dict.fromkeys("abcd", value)
+                log.with_name("config.json").write_text(json.dumps(config))
+                first.note_checkpoint("a", f"step-{value}", f"syncd://a/step-{value}::s", value)
+                assert first.sync()
+        run = mlflow_project.run()
+        assert run.checkpoints == ["syncd://a/step-0::s", "syncd://a/step-1::s"]
+        assert {"key": "syncd.checkpoint", "value": "syncd://a/step-3::s"} in run.raw["data"][
+            "tags"
+        ]
+        assert run.config == {"a": "3", "b": "3", "c": "0", "d": "0"}
+        assert json.loads(mlflow_project.artifact(run, "syncd/config.json")) == config
 
     @pytest.mark.parametrize(
         ("key", "code"), [("Loss", "BAD_REQUEST"), ("loss/aux", "INTERNAL_ERROR")]

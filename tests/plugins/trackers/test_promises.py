@@ -15,6 +15,7 @@ import pytest
 
 from tests.support.nodes import keep_lines, write_rows
 from tests.support.proxy import FaultProxy
+from tests.support.trackers import POST_INTERVAL
 from tests.support.waiting import installed, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -114,7 +115,10 @@ def wait_for_more_rows(project, daemon):
     wait_for(lambda: count() > before, timeout=120)
 
 
-def test_kills_at_random_moments(both, syncd, log, tmp_path):
+def test_kills_at_random_moments(both, syncd, log, tmp_path, monkeypatch):
+    if FULL:
+        monkeypatch.delenv(POST_INTERVAL)
+        both.projects[1].control(read_lag=3)
     chance, root = random.Random(3), log.parents[1]
     with training(a=log, b=root / "b/metrics.jsonl") as points:
         for kill in range(50 if FULL else 3):

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import uuid
+from contextlib import closing
 from functools import partial
 
 import psutil
@@ -11,11 +12,12 @@ import pytest
 
 from syncd.base.timing import Timings
 from syncd.errors import TrackerError
-from syncd.metrics import Experiment, check_tracker, run_key, trainer_environment
+from syncd.metrics import Claim, Experiment, Row, check_tracker, run_key, trainer_environment
+from syncd.metrics.trackers import create_trackers
 from syncd_wandb import supervisor
 from syncd_wandb.wire import Project
 from tests.support.nodes import EXPERIMENT, keep_lines, write_rows
-from tests.support.proxy import FaultProxy
+from tests.support.trackers import POST_INTERVAL
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -116,7 +118,7 @@ def test_rows_that_history_hides_are_not_sent_again(wandb_project, quick_handove
     with quick_handover(wandb_project.url) as first:
         assert first.sync()
 
-    wandb_project.control(read_lag=0, hide=[3], hide_once=[5, 6, 9])
+    wandb_project.control(read_lag=0, samples=False, hide=[3], hide_once=[5, 6, 9])
     points += write_rows(log, [10])
     timings = Timings(lease=0.2, rows_stalled=0.1, confirm=0.2)
     with quick_handover(wandb_project.url, name="second", timings=timings) as second:
@@ -127,24 +129,89 @@ def test_rows_that_history_hides_are_not_sent_again(wandb_project, quick_handove
     with quick_handover(wandb_project.url, name="second") as restarted:
         assert restarted.sync()
     assert wandb_project.series("loss") == points
+    pages = {what for _, what in wandb_project.requests() if what.endswith("HistoryPage")}
+    assert pages == {"query SampledHistoryPage"}  # the other kind downloads the whole history
 
 
-def test_a_rate_limit_on_reads_keeps_the_worker(wandb_project, node, log):
-    points, timings = write_rows(log, range(3)), Timings(confirm=0.5)
-    with (
-        FaultProxy(wandb_project.server) as proxy,
-        node(wandb_project.url_at(proxy.url), timings=timings) as first,
-    ):
-        assert first.sync()
-        before = worker()
-        proxy.fail(429, only=lambda request: "graphql" in request.path)
-        points += write_rows(log, [3])
+def test_a_pause_that_the_server_asks_for_is_kept(wandb_project, node, log):
+    wandb_project.control(graphql_per_minute=7, window=3)  # it strikes while the SDK opens the run
+    points = write_rows(log, range(3))
+    with node(wandb_project.url) as first:
         first.scan()
-        wait_for(lambda: "limits the rate" in str(first.problems()))
-        proxy.fail(None)
+        wait_for(lambda: "asks for a pause" in str(first.problems()))
+        before, seen = worker(), wandb_project.requests()
+        wandb_project.control(graphql_per_minute=0)
         assert first.sync()
         assert worker() == before
+    reset = seen[0][0] + 3
+    assert wandb_project.requests()[len(seen)][0] >= reset
     assert wandb_project.series("loss") == points
+
+
+def test_the_trouble_of_one_run_touches_no_other(wandb_project, node, log):
+    other = log.parents[1] / "b" / log.name
+    points, _ = write_rows(log, range(3)), write_rows(other, range(3))
+    with node(wandb_project.url, timings=Timings(rows_stalled=2.5)) as first:
+        assert first.sync()
+        before, deleted = worker(), wandb_project.runs()[1]
+        wandb_project.control(refused=["a"])
+        wandb_project.delete(deleted)
+        points += write_rows(log, [3])
+        first.scan()
+        assert not first.drain(lambda: "does not show rows" in str(first.problems()))
+        wandb_project.control(refused=[])
+        assert first.sync()
+        assert worker() == before
+    a, b = wandb_project.runs()
+    assert (a.series("loss"), b.series("loss")) == (points, points[:3])
+
+
+def test_an_abandoned_run_writes_nothing_more(wandb_project, tmp_path):
+    def posts():
+        return sum(what == f"post {dropped.id}" for _, what in wandb_project.requests())
+
+    wandb_project.control(refused=["a", "b"])
+    with closing(create_trackers([wandb_project.url], tmp_path)[0]) as tracker:
+        dropped, kept = (tracker.open(name, name) for name in "ab")
+        for run in (dropped, kept):
+            run.inspect()
+            run.send([Row(1, 0, 1, 0, "step", 1.7e9, True, {"loss": 1})])
+        wait_for(posts)
+        dropped.abandon()
+        wandb_project.control(refused=[])
+        wait_for(lambda: wandb_project.runs()[1].rows)  # its retries began later
+    assert wandb_project.runs()[0].rows == []
+
+
+def test_each_query_is_counted(wandb_project, node, log):
+    write_rows(log, range(20))
+    with node(wandb_project.url) as first:
+        first.note_checkpoint("a", "last.ckpt", "syncd://a/last.ckpt::store", 19)
+        assert first.sync()
+        first.announce("a", "finished")
+        assert first.sync()
+        counted = first._trackers[0].queries
+    made = sum("query" in what for _, what in wandb_project.requests())
+    assert made <= counted <= 1.6 * made  # the stand-in lists no query that names no project
+
+
+def test_a_survey_shows_what_each_run_would(wandb_project, tmp_path):
+    with closing(create_trackers([wandb_project.url], tmp_path)[0]) as tracker:
+        runs = [tracker.open(name, name) for name in "abc"]
+        runs[0].claim(Claim(1, "first"))
+        wandb_project.delete(wandb_project.runs()[2])
+        before = len(wandb_project.requests())
+        tracker.survey([run.id for run in runs])
+        recalled = [run.recall() for run in runs]
+        assert len(wandb_project.requests()) == before + 1
+        assert recalled == [runs[0].inspect(), runs[1].inspect(), None]
+        assert recalled[0].claim == Claim(1, "first")
+
+
+def test_a_run_posts_every_five_seconds_unless_told(monkeypatch, tmp_path):
+    for given, seconds in [("", "5"), ("2", "2"), ("60", "10"), ("soon", "5")]:
+        monkeypatch.setenv(POST_INTERVAL, given)
+        assert supervisor._environment(tmp_path, None)[POST_INTERVAL] == seconds
 
 
 def test_a_row_too_large_for_the_sdk_is_set_aside(wandb_project, node, log, monkeypatch):
