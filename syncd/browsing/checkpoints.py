@@ -1,8 +1,10 @@
 """Every checkpoint version that a store can still give back, ranked by a metric."""
 
 import difflib
+import fnmatch
 import functools
 import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,12 +14,20 @@ from syncd.base import paths
 from syncd.base.words import listed
 from syncd.browsing.logs import Logs, Series
 from syncd.browsing.matching import agreed, points_at
-from syncd.browsing.position import Position, position_by_name, position_of, rllib_iteration
+from syncd.browsing.position import (
+    Position,
+    marked_result,
+    position_by_name,
+    position_of,
+    rllib_iteration,
+    tune_iterations,
+)
 from syncd.capture.checkpoints.names import pattern_of
 from syncd.errors import UsageError
 from syncd.metrics.readers import Catalog, names
 from syncd.metrics.readers.huggingface import STATE_FILE
-from syncd.store import Checkpoint, DamageError, NoSnapshotError, Snapshot, Store
+from syncd.metrics.readers.values import flatten
+from syncd.store import Checkpoint, DamageError, File, NoSnapshotError, Snapshot, Store
 from syncd.store.filesystem import url_of
 
 log = logging.getLogger(__name__)
@@ -123,6 +133,7 @@ def _survey(store: Store, head: Snapshot) -> tuple[list[_Version], dict[str, lis
 class _Scorer:
     def __init__(self, store: Store, head: Snapshot, versions: list[_Version], logs: Logs) -> None:
         self._snapshot = functools.lru_cache(maxsize=8)(store.snapshot)
+        self._iterations = functools.lru_cache(maxsize=8)(self._read_iterations)
         self._head = head
         self._logs = logs
         self._siblings: dict[str, set[Position]] = defaultdict(set)
@@ -177,12 +188,30 @@ class _Scorer:
     ) -> tuple[int | None, float | None]:
         """The number in its name counts saves, and not steps."""
         holder, name = self._snapshot(version.last), names.file_name(version.path)
+        if result := marked_result(holder, version.path):
+            numbers = {k: v for k, v in flatten(result).items() if isinstance(v, int | float)}
+            self._logs.keys.update(numbers)
+            step, value = result.get("training_iteration"), numbers.get(self._logs.metric, math.nan)
+            return step if isinstance(step, int) else None, value if math.isfinite(value) else None
         logs.append(self._logs.of_ray_train(holder, paths.parent_of(version.path)))
         points = [point for series in logs for point in series.points]
-        step = rllib_iteration(holder, version.path)
         named = [point for point in points if point.checkpoint == name]
+        step = rllib_iteration(holder, version.path)
+        if step is None and not named:
+            experiment = paths.parent_of(paths.parent_of(version.path))
+            inner = version.path[len(experiment) :].lstrip("/")
+            step = self._iterations(version.last, experiment).get(inner)
         point = agreed(named or [p for p in points if step is not None and p.step == step])
         return (point.step, point.value) if point else (step, None)
+
+    def _read_iterations(self, number: int, experiment: str) -> dict[str, int]:
+        """A class trainable's results name no checkpoint, but Tune's state pairs the two."""
+        snapshot = self._snapshot(number)
+        files = (
+            name for name, entry in snapshot.list(experiment).items() if isinstance(entry, File)
+        )
+        state = max(fnmatch.filter(files, "experiment_state-*.json"), default=None)
+        return tune_iterations(snapshot, paths.join(experiment, state)) if state else {}
 
     def _logs_of_attempt(self, version: _Version, then: Snapshot) -> list[Series]:
         """A checkpoint in a folder like `version_1` goes with the logs in that folder alone."""

@@ -2,13 +2,17 @@
 
 import contextlib
 import itertools
+import json
 import pickletools
 import re
 import zipfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
+from syncd.capture.kind import COMPLETE_MARKER
+from syncd.metrics.readers import limits
 from syncd.store import File, Snapshot
 
 _STEP = re.compile(r"(?:steps?|iter(?:ation)?s?)[-_=]?(\d+)|(\d+)[-_]?(?:steps|iters)")
@@ -17,6 +21,7 @@ _LIGHTNING_NAME = re.compile(r".*(epoch|step)=\d.*\.ckpt")
 _LIGHTNING_KEY = "pytorch-lightning_version"
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".pth.tar")
+_RAY_CHECKPOINT = re.compile(r"(?:.*/)?([^/]+/checkpoint_\d+)/?")
 _LARGEST_PICKLE = 16 << 20
 _MOST_OPCODES = 500_000
 
@@ -67,6 +72,41 @@ def rllib_iteration(snapshot: Snapshot, path: str) -> int | None:
     with snapshot.open(state) as file, contextlib.suppress(ValueError):
         return _keys_of(file.read(_LARGEST_PICKLE)).get("training_iteration")
     return None
+
+
+def marked_result(snapshot: Snapshot, path: str) -> dict[str, Any] | None:
+    """The result that a checkpoint of Ray's was saved with, if the callback has noted it."""
+    if isinstance(snapshot.lookup(marker := f"{path}/{COMPLETE_MARKER}"), File):
+        with snapshot.open(marker) as file, contextlib.suppress(ValueError, LookupError, TypeError):
+            return {**json.loads(file.read(limits.RECORD_BYTES))["result"]}
+    return None
+
+
+def tune_iterations(snapshot: Snapshot, state: str) -> dict[str, int]:
+    """By `TRIAL/checkpoint_N`, of those that a state file of Tune names."""
+    with snapshot.open(state) as file, contextlib.suppress(ValueError, LookupError, TypeError):
+        trials = json.loads(file.read(limits.RAY_STATE_BYTES))["trial_data"]
+        managers = (json.loads(trial)["checkpoint_manager"]["value"] for _, trial in trials)
+        return dict(pair for each in managers for pair in _iterations_in(bytes.fromhex(each)))
+    return {}
+
+
+def _iterations_in(manager: bytes) -> Iterator[tuple[str, int]]:
+    """In the pickle of Tune's list, each checkpoint's path is followed by its result."""
+    memo: dict[object, str | None] = {}
+    text = checkpoint = None
+    for opcode, argument, _ in pickletools.genops(manager):
+        name = opcode.name
+        if name.endswith("PUT") or name == "MEMOIZE":
+            memo[len(memo) if argument is None else argument] = text
+        elif name != "FRAME":
+            if checkpoint and text == "training_iteration" and isinstance(argument, int):
+                yield from [(checkpoint, argument)] if name.startswith("BININT") else ()
+                checkpoint = None
+            is_a_path = text == "path"
+            text = argument if "UNICODE" in name else memo.get(argument) if "GET" in name else None
+            if is_a_path and text and (found := _RAY_CHECKPOINT.fullmatch(text)):
+                checkpoint = found[1]
 
 
 def _top_level(file: BinaryIO) -> dict[str, int | None]:
