@@ -1,8 +1,12 @@
 """The results of Ray Tune and RLlib."""
 
 import dataclasses
+import functools
+import logging
 import math
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
@@ -17,11 +21,14 @@ from syncd.metrics.readers.stat_cache import cached_by_stat
 from syncd.metrics.readers.values import as_time, flatten, make_record, parse_object
 from syncd.status import State
 
+log = logging.getLogger(__name__)
+
 RESULT_FILES = ("syncd-results.jsonl", "result.json")
 """The best first: Ray loses rows from its own file when a trial restarts, the callback does not."""
 
 _TRIAL_FILE = "syncd-trial.json"
 _STEP_KEY = "training_iteration"
+_SECONDS_TO_COPY = 0.5
 _BOOKKEEPING = frozenset(
     {
         "checkpoint_dir_name",
@@ -85,6 +92,9 @@ class RayReader(JsonLinesReader):
                 or cached_by_stat(trial.directory / path, trial.files[path], _is_log)
             ):
                 best.setdefault(folder, path)
+        for folder, path in best.items():
+            if _was_emptied(trial, folder, path):
+                _report_emptied(trial.directory / path)
         return list(best.values())
 
     def record(self, row: dict[str, Any], place: Place, step_key: str | None) -> Record:
@@ -98,6 +108,28 @@ class RayReader(JsonLinesReader):
         place.step_key = _STEP_KEY
         record = make_record(values, step_key or _STEP_KEY, restarted=restarted)
         return dataclasses.replace(record, time=as_time(row.get("timestamp")))
+
+
+def _was_emptied(trial: Trial, folder: str, path: str) -> bool:
+    """Whether Ray's other log shows that an empty `result.json` once had rows."""
+    table = trial.files.get(f"{folder}progress.csv")
+    if trial.files[path].size or path.endswith(RESULT_FILES[0]) or not (table and table.size):
+        return False
+    try:
+        now = (trial.directory / path).stat()
+    except OSError:
+        return False
+    # Each of Ray's copies empties it for a moment.
+    return not now.st_size and time.time() - now.st_mtime > _SECONDS_TO_COPY
+
+
+@functools.cache  # so that it is said once
+def _report_emptied(path: Path) -> None:
+    log.warning(
+        "Ray has emptied %s, so the trial's rows are only in progress.csv and reach no run; "
+        "syncd_ray.SyncdCallback keeps every row",
+        path,
+    )
 
 
 def _changed_settings(config: object, place: _Place) -> dict[str, Value]:
