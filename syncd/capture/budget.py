@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _COPY_BYTES = 1 << 19
 _FREE_FLOOR_BYTES = 2 << 30
 _FREE_FLOOR_SHARE = 0.1
+_BASES_SHARE = 0.1
 
 
 class FileBudget:
@@ -28,6 +29,7 @@ class FileBudget:
         self._limit = limit
         self._lock = threading.Lock()
         self._files: dict[OpenFile, None] = {}  # oldest first
+        self._held_lately = 0
 
     def can_pin(self, count: int) -> bool:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -47,6 +49,17 @@ class FileBudget:
         """The spool's directory, if a copy of this size may be made there."""
         self._spool.mkdir(parents=True, exist_ok=True)
         return self._spool if self._allows(self._spool, sum(self._held().values()), size) else None
+
+    def room_for_bases(self, held: int) -> float:
+        """Bases only save bytes, so they get what the spool leaves, and never much of the disk."""
+        try:
+            usage = shutil.disk_usage(self._spool.parent)
+        except OSError:
+            return 0
+        spare = max(0, usage.free + held - _floor(usage.total))
+        if self._limit is None:
+            return spare * _BASES_SHARE
+        return min(self._limit - self._held_lately, spare / 2)
 
     def spool(self, file: OpenFile) -> None:
         """Move reading to a private copy. With no room for one, it stays with the original."""
@@ -68,7 +81,7 @@ class FileBudget:
         Tells whether any file is open.
         """
         held = self._held()
-        total = sum(held.values())
+        total = self._held_lately = sum(held.values())
         for file, size in reversed(held.items()):
             with suppress(OSError):  # a root that is gone has no space to free
                 if self._allows(self._spool if file.is_spooled else self._root, total, 0):
@@ -84,6 +97,9 @@ class FileBudget:
 
     def _allows(self, disk: Path, held: int, more: int) -> bool:
         usage = shutil.disk_usage(disk)
-        floor = min(_FREE_FLOOR_BYTES, usage.total * _FREE_FLOOR_SHARE)
         limit = (usage.free + held) // 2 if self._limit is None else self._limit
-        return held + more <= limit and usage.free - more >= floor
+        return held + more <= limit and usage.free - more >= _floor(usage.total)
+
+
+def _floor(total: int) -> float:
+    return min(_FREE_FLOOR_BYTES, total * _FREE_FLOOR_SHARE)

@@ -23,7 +23,8 @@ def retention_of(options: Mapping[str, object]) -> "Retention":
     from syncd.store import Retention
 
     settings = Settings.of(".", options)
-    return Retention(settings.keep, settings.keep_within, settings.keep_checkpoints)
+    keep = 10 if settings.keep == "auto" else settings.keep
+    return Retention(keep, settings.keep_within, settings.keep_checkpoints)
 
 
 @contextmanager

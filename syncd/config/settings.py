@@ -74,8 +74,10 @@ def _positive(value: object) -> int:
     return _whole(value, 1)
 
 
-def _keep(value: object) -> int | None:
-    return None if str(value).strip().lower() == "all" else _whole(value, 1, ", or all")
+def _keep(value: object) -> int | str | None:
+    words = {"all": None, "auto": "auto"}
+    word = str(value).strip().lower()
+    return words[word] if word in words else _whole(value, 1, ", or all")
 
 
 def _period(value: object) -> float:
@@ -192,12 +194,25 @@ class Settings:
     step_key: str | None = _option(None, "The key that is the step.", "KEY", _text, panel=_METRICS)
     exclude_key: tuple[str, ...] = _list("Send no key like this.", "GLOB", panel=_METRICS)
 
-    keep: int | None = _option(10, "Newest snapshots to keep.", "N|all", _keep, panel=_RETENTION)
+    keep: int | Literal["auto"] | None = _option(
+        "auto",
+        "Newest snapshots to keep whole; auto keeps checkpoint versions instead.",
+        "N|all|auto",
+        _keep,
+        panel=_RETENTION,
+    )
     keep_within: float | None = _option(
         None, "Also keep all snapshots this young.", "DURATION", parse_duration, panel=_RETENTION
     )
     keep_checkpoints: int = _option(
         3, "Also keep each trial's last checkpoint versions.", "N", _whole, panel=_RETENTION
+    )
+    keep_best: str | None = _option(
+        None,
+        "Also keep each trial's best checkpoint by this metric; add :min or :max to say which way.",
+        "METRIC",
+        _text,
+        panel=_RETENTION,
     )
 
     bandwidth: int | None = _option(
@@ -205,6 +220,13 @@ class Settings:
         "Bytes a second to and from the store, as in 50MB/s; auto is no limit.",
         "RATE|auto",
         _or_auto(parse_rate),
+        panel=_LIMITS,
+    )
+    compress: Literal["auto", "on", "off"] = _option(
+        "auto",
+        "Code floats and store deltas; auto does so while the link is slower than the CPU.",
+        "auto|on|off",
+        _one_of("auto", "on", "off"),
         panel=_LIMITS,
     )
     concurrency: int | None = _option(

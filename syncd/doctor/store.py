@@ -12,7 +12,7 @@ from syncd.errors import StoreError, SyncdError
 from syncd.store import Limits
 from syncd.store.backends import Backend, backend_for, local_path_of
 from syncd.store.backends.retrying import RetryingBackend
-from syncd.store.identity import read_experiment
+from syncd.store.identity import read_identity
 
 _LIMITS = Limits(patience=5, timeout=15)
 _BYTES = b"Left by `syncd doctor`. It can be deleted.\n"
@@ -44,9 +44,10 @@ def check_store(url: str, experiment: str | None) -> Iterator[Finding]:
 
 
 def _check_experiment(backend: Backend, url: str, name: str | None) -> Finding:
-    if (held := read_experiment(backend, url)) is None:
+    if (identity := read_identity(backend, url)) is None:
         return Finding("store", "ok", f"{url} can be read, and is empty")
     backend.list("snapshots")
+    held = identity.experiment
     if name and name != held.name:
         text = f"{url} holds the experiment {held.name!r}, not {name!r}"
         remedy = "leave out --experiment, or give each experiment its own store"

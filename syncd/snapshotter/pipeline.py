@@ -27,6 +27,7 @@ from syncd.snapshotter.uploads import Uploads
 from syncd.snapshotter.waiting import list_waiting
 from syncd.status import Status
 from syncd.store import NewerFormatError, Retention, Store, StoreRefusedError, Writer
+from syncd.store.bases import Bases
 from syncd.store.errors import DamageError, RolledBackError
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class SnapshotPipeline:
         self._state_dir = state_dir
         self._grace = grace
         self._on_checkpoint = on_checkpoint
+        self._bases = Bases(state_dir / "bases", capturer.budget.room_for_bases)
         self._requests = Requests()
         self._loop: Loop | None = None
         self._thread: threading.Thread | None = None
@@ -101,6 +103,7 @@ class SnapshotPipeline:
 
     def start(self) -> None:
         """Returns once the store has been tried. Raises if waiting will not change its answer."""
+        self._bases.load()
         self._thread = spawn("snapshots", self._serve)
         repeat("budget", self._enforce_the_budget, self._closing, _BUDGET_SECONDS)
         if not self._settings.once:
@@ -151,6 +154,8 @@ class SnapshotPipeline:
         """Waits for a request in flight."""
         self._closing.set()
         self.wake()
+        if self._thread and not self._settings.once:  # the next single pass can use them
+            self._bases.clear()
         if self._thread:
             self._thread.join()
         self.store.close()
@@ -218,6 +223,8 @@ class SnapshotPipeline:
             writer_name(settings.root, settings.node_rank),
             experiment=self._experiment,
             state_dir=self._state_dir,
+            compress=settings.compress,
+            bases=self._bases,
         )
         self._first_head = self._pruned_head = writer.head.id
         identity = (self.store.url, writer.experiment.id, settings.trial or "", str(settings.root))
@@ -238,6 +245,7 @@ class SnapshotPipeline:
 
     def _enforce_the_budget(self) -> float:
         """On a thread of its own, since the trainer's disk must not wait for the store."""
+        self._bases.trim()
         is_holding = self._capturer.budget.enforce()
         return _BUDGET_SECONDS if is_holding else 4 * _BUDGET_SECONDS
 
@@ -257,9 +265,10 @@ class SnapshotPipeline:
 
     def _prune(self, unless_within: float = 0) -> None:
         settings, writer = self._settings, self.writer
-        if not writer or (not self._first_head and writer.head.id <= (settings.keep or 0)):
+        keep = 10 if settings.keep == "auto" else settings.keep
+        if not writer or (not self._first_head and writer.head.id <= (keep or 0)):
             return  # a store this young has nothing to remove
-        retention = Retention(settings.keep, settings.keep_within, settings.keep_checkpoints)
+        retention = Retention(keep, settings.keep_within, settings.keep_checkpoints)
         try:
             removed = self.store.prune(retention, unless_within=unless_within).removed
         except Exception as error:  # noqa: BLE001 - whatever it is, status must show it

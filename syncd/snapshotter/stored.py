@@ -61,7 +61,7 @@ class Stored:
         files = (
             (entry for entry in entries.values() if isinstance(entry, File)) if self.lost else ()
         )
-        return any(extent.pack in self.lost for file in files for extent in file.content.extents)
+        return any(extent.pack in self.lost for file in files for extent in file.content.needs)
 
     def read(self, path: str) -> bytes:
         with self.snapshot.open(self.name(path)) as file:

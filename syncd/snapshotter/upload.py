@@ -14,7 +14,7 @@ from syncd.capture.formats import LARGEST_CHECKED_JSON, is_json_or_json_lines
 from syncd.capture.open_file import ChangedError, OpenFile
 from syncd.capture.readiness import Cause, NotReadyError
 from syncd.capture.trial import Stamp
-from syncd.capture.view import Role
+from syncd.capture.view import Item, Role
 from syncd.snapshotter.index import TRIMMED, Seen, fingerprint
 from syncd.snapshotter.log_checks import LogCheck
 from syncd.snapshotter.ranks import Note, Ranks, rank_of
@@ -172,7 +172,7 @@ class Upload:
         """Upload a closed shard of a save in progress. No snapshot names it yet."""
         with self.capturer.reading(capture):
             (file,) = capture.files
-            content = self.writer.upload(_Metered(file, self.on_read))
+            content = self.writer.upload(_Metered(file, self.on_read), series=self.task.item.series)
         self.sent[file.path] = file.stamp, content
         return Outcome(Seen(self.task.trial, "", ""), {}, None)
 
@@ -247,7 +247,10 @@ class Upload:
             self.on_read(file.size)
             return content
         source = _Metered(file, self.on_read)
-        content = self.writer.upload(source, previous=previous, append=capture.extends_stored)
+        series = series_of(self.task.item, file.path) or (file.path if previous else "")
+        content = self.writer.upload(
+            source, previous=previous, append=capture.extends_stored, series=series
+        )
         check = self.log_check
         if check and file.may_grow and file.has_changed() and not check.only_grew(file, content):
             raise ChangedError(file.path)
@@ -278,6 +281,14 @@ class Upload:
         if self.on_stored and item.path in entries:
             self.on_stored(entries[item.path])
         return Outcome(seen, entries, change, is_restored)
+
+
+def series_of(item: Item, path: str) -> str:
+    """A name that a checkpoint's file shares with its like in other saves; "" if it is in none."""
+    if item.role is not Role.CHECKPOINT:
+        return ""
+    inner = path[len(item.path) :] if item.is_directory else sorted(item.stamps).index(path)
+    return f"{item.series}\0{inner}"
 
 
 def was_written_here(stamp: Stamp) -> bool:

@@ -21,7 +21,7 @@ from syncd.snapshotter.log_checks import LogCheck, Visits
 from syncd.snapshotter.ranks import Ranks
 from syncd.snapshotter.stored import Stored
 from syncd.snapshotter.task import Task
-from syncd.snapshotter.upload import Sent, Upload
+from syncd.snapshotter.upload import Sent, Upload, series_of
 from syncd.store import Content, File, Writer
 
 _FREE_FLOOR_BYTES = 256 * MIB
@@ -108,7 +108,7 @@ class Uploads:
             (p, s) for p, s in save.item.stamps.items() if stat.S_ISREG(s.mode) and s.size > MIB
         )
         unsent = [(p, s) for p, s in files if self._sent.get(p, (None,))[0] != s]
-        return [Item(path, Role.PART, {path: stamp}) for path, stamp in unsent]
+        return [Item(p, Role.PART, {p: s}, series=series_of(save.item, p)) for p, s in unsent]
 
     def forget(self, item: Item) -> None:
         for path in item.stamps if self._sent else ():

@@ -51,9 +51,10 @@ class Change:
                 raise ValueError(f"no filesystem could have {entry} at {path!r}")
 
     def extents(self) -> Iterator[Extent]:
+        """With their bases."""
         for entry in self.put.values():
             if isinstance(entry, File):
-                yield from entry.content.extents
+                yield from entry.content.needs
 
 
 class Rejection(enum.Enum):
@@ -87,7 +88,7 @@ def apply(
         path: _to_store(entry, draft.lookup(path), writer, lost)
         for path, entry in change.put.items()
     }
-    extents = (e for file in put.values() if isinstance(file, File) for e in file.content.extents)
+    extents = (e for file in put.values() if isinstance(file, File) for e in file.content.needs)
     if not all(is_own(extent) or draft.parent.names_pack(extent.pack) for extent in extents):
         return Rejection.EXPIRED
 
@@ -126,7 +127,7 @@ def _is_as_expected(path: str, change: Change, draft: Draft) -> bool:
 
 def _to_store(entry: Entry, old: Entry | None, writer: str, lost: Set[bytes]) -> Entry:
     if old and old.version == entry.version:
-        if isinstance(old, File) and any(extent.pack in lost for extent in old.content.extents):
+        if isinstance(old, File) and any(extent.pack in lost for extent in old.content.needs):
             return replace(entry, writer=old.writer)  # type: ignore[arg-type]
         return old
     if isinstance(entry, File):

@@ -1,6 +1,7 @@
 """Where a file is cut into extents."""
 
 from collections.abc import Sequence
+from itertools import chain, pairwise
 
 # A run of small extents is merged when it is this long, and this many times its largest member.
 # So a byte is sent again only to land in an extent that is eight times as big.
@@ -27,3 +28,9 @@ def extents_to_keep(sizes: Sequence[int], added: int, chunk_size: int) -> int:
         if is_long_run or (added >= chunk_size // 2 and total <= 2 * added):
             keep = start
     return keep
+
+
+def around(tensors: Sequence[tuple[int, int]], size: int, chunk_size: int) -> list[int]:
+    """Each tensor starts a chunk, so it has the same extents wherever it moves in the file."""
+    edges = pairwise((0, *chain.from_iterable(tensors), size))
+    return [piece for start, end in edges for piece in chunks(end - start, chunk_size)]

@@ -20,6 +20,7 @@ class Draft(View):
         self.parent = parent
         self.id = number
         self.purges = parent.manifest.purges
+        self.version = parent.manifest.version
         self.changed_trials: set[str] = set()
         self.taken_over: set[str] = set()
         self.retired: list[Retired] = []
@@ -35,7 +36,8 @@ class Draft(View):
         self._touched: set[str] = set()  # files and links, since the last review of checkpoints
 
     def differs(self) -> bool:
-        return self.edits > 0 or self.purges != self.parent.manifest.purges
+        before = self.parent.manifest
+        return self.edits > 0 or (self.purges, self.version) != (before.purges, before.version)
 
     def put(self, path: str, entry: Entry) -> None:
         """Creates missing parents. Only a directory over a directory keeps what is below."""
@@ -135,7 +137,9 @@ class Draft(View):
                 self.table.set(layout.PACKS + pack, layout.encode(usage) if usage else None)
         self._pack_usage.clear()
         summary = replace(summary, files=self._files, size=self._size)
-        return Manifest(summary, self.table.index, self.table.recent, self._trimmed, self.purges)
+        return Manifest(
+            summary, self.table.index, self.table.recent, self._trimmed, self.purges, self.version
+        )
 
     def _write_trials(self) -> None:
         while self._unwritten:
@@ -153,7 +157,7 @@ class Draft(View):
                 self._size += sign * entry.size if isinstance(entry, File) else 0
                 self._touched.add(path)
             if isinstance(entry, File):
-                for extent in entry.content.extents:
+                for extent in entry.content.needs:
                     self._pack_usage[extent.pack] += sign * extent.length
         self.table.set(layout.entry_key(path), layout.encode_entry(new) if new else None)
         self.edits += 1

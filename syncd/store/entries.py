@@ -1,8 +1,8 @@
 """What a snapshot holds at a path."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Protocol, TypeAlias
+from typing import Annotated, Literal, Protocol, TypeAlias
 
 import msgspec
 from blake3 import blake3
@@ -12,6 +12,7 @@ from syncd.store.limits import LARGEST_EXTENT
 
 _BLOCK = 512 * KIB
 
+Width: TypeAlias = Literal[0, 2, 4]
 _Length = Annotated[int, msgspec.Meta(ge=1, le=LARGEST_EXTENT)]
 
 
@@ -26,13 +27,36 @@ class Source(Protocol):
 
 
 class Extent(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """`length` bytes of a pack, which stand for `size` bytes: compressed if they are fewer."""
+    """`length` bytes of a pack, which stand for `size` bytes: coded if they are fewer."""
 
     pack: Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
     offset: Annotated[int, msgspec.Meta(ge=0, le=2**40)]
     length: _Length
     size: _Length
     hash: bytes
+
+    width: Width = 0
+    """Of the words that are split into byte planes. With 0 the bytes are one Zstandard frame."""
+
+    base: "Extent | None" = None
+    """The planes hold the difference from this piece."""
+
+    def __post_init__(self) -> None:
+        if (base := self.base) and (base.base or base.size != self.size or not self.width):
+            raise ValueError("a delta has an impossible base")
+
+    @property
+    def needs(self) -> tuple["Extent", ...]:
+        """The stored pieces that a read of it takes."""
+        return (self, self.base) if self.base else (self,)
+
+    @property
+    def place(self) -> tuple[bytes, int]:
+        return self.pack, self.offset
+
+
+def with_bases(extents: Sequence[Extent]) -> list[Extent]:
+    return [*extents, *[extent.base for extent in extents if extent.base]]
 
 
 def hash_of(data: bytes) -> bytes:
@@ -48,6 +72,11 @@ class Content:
     @property
     def size(self) -> int:
         return sum([extent.size for extent in self.extents])
+
+    @property
+    def needs(self) -> list[Extent]:
+        """Its extents and their bases: all that has to stay in the store for it."""
+        return with_bases(self.extents)
 
     def is_prefix_of(self, source: Source, only: Container[int] | None = None) -> bool:
         """Whether the source starts with these bytes, or has `only` the extents of these numbers.

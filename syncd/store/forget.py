@@ -9,7 +9,7 @@ from syncd.base import paths
 from syncd.errors import UsageError
 from syncd.store import trash
 from syncd.store.draft import Draft
-from syncd.store.entries import Directory, Extent, File
+from syncd.store.entries import Directory, Extent, File, with_bases
 from syncd.store.errors import NoSnapshotError
 from syncd.store.history import History, object_name
 from syncd.store.repack import Repacker
@@ -87,7 +87,7 @@ class _Purge:
         self._tops = tops
         self._first_clean = first_clean
         self._forgotten: set[Extent] = set()
-        self._live: dict[bytes, set[Extent]] = defaultdict(set)  # by pack
+        self._live: set[Extent] = set()
         self._holders: dict[bytes, set[str]] = defaultdict(set)  # by hash
         self._older_packs: set[bytes] = set()
         self._totals: dict[int, tuple[int, int]] = {}  # the files and bytes that stay
@@ -98,13 +98,23 @@ class _Purge:
         for snapshot in _snapshots(history):
             self._survey(snapshot)
         stored = trash.stored_packs(history.backend.list("packs"))
+        # A base that is no piece of a kept file is a version that was forgotten, or pruned earlier.
+        doomed = {e.base.hash for e in self._live if e.base} - self._holders.keys()
+        staying: dict[bytes, dict[int, int]] = defaultdict(dict)  # lengths by pack and offset
+        leaving = with_bases([*self._forgotten])
+        for extent in self._live:
+            if extent.base and extent.base.hash in doomed:
+                leaving += extent.needs  # with the file itself, the delta would give its base away
+                continue
+            for piece in extent.needs:
+                staying[piece.pack][piece.offset] = piece.length
         # Any dead byte may be a version that was pruned earlier, so every pack that has one goes.
-        tainted = {e.pack for e in self._forgotten if e not in self._live[e.pack]}
+        tainted = {piece.pack for piece in leaving if piece.offset not in staying[piece.pack]}
         for pack in self._older_packs & stored.keys():
-            if stored[pack].size > sum(e.length for e in self._live[pack]) + 1:  # 1 for padding
+            if stored[pack].size > sum(staying[pack].values()) + 1:  # 1 for padding
                 tainted.add(pack)
         trash.add(history.backend, tainted)
-        repacker = Repacker(history, tainted)
+        repacker = Repacker(history, tainted, doomed)
 
         def edit(draft: Draft) -> None:
             repacker.edit(draft)
@@ -128,14 +138,14 @@ class _Purge:
         for path, entry in snapshot.all_entries():
             extents = entry.content.extents if isinstance(entry, File) else ()
             if snapshot.id <= self._first_clean:
-                self._older_packs.update(extent.pack for extent in extents)
+                self._older_packs.update(extent.pack for extent in with_bases(extents))
             if snapshot.id < self._first_clean and _is_within(path, self._tops):
                 self._forgotten.update(extents)
                 continue
             files += not isinstance(entry, Directory)
             for extent in extents:
                 size += extent.size
-                self._live[extent.pack].add(extent)
+                self._live.add(extent)
                 self._holders[extent.hash].add(path)
         self._totals[snapshot.id] = files, size
 

@@ -1,4 +1,4 @@
-"""The bytes of format version 1, as docs/format.md describes them. Decoding trusts nothing."""
+"""The bytes of the format, as docs/format.md describes them. Decoding trusts nothing."""
 
 import json
 import re
@@ -21,11 +21,13 @@ from syncd.store.entries import (
     file_version,
     hash_of,
     storable,
+    with_bases,
 )
 from syncd.store.errors import DamageError, NewerFormatError
 from syncd.store.records import Summary
 
-VERSION = 1
+VERSION = 2
+"""Of a new store. Version 1 has neither byte planes nor deltas."""
 
 # The first byte of a key in the table says what kind of row it is.
 ENTRIES, PACKS, CHAIN, TRIALS = b"e", b"p", b"s", b"t"
@@ -54,6 +56,7 @@ class Manifest:
     """The snapshot that last dropped pruned snapshots from the chain."""
 
     purges: int = 0
+    version: int = 1
 
 
 class _Manifest(msgspec.Struct):
@@ -85,7 +88,7 @@ class _Directory(msgspec.Struct, array_like=True, tag="d"):
 def encode_manifest(manifest: Manifest) -> bytes:
     summary = encode_record(manifest.summary)
     fields = _Manifest(summary, manifest.index, manifest.recent, manifest.trimmed, manifest.purges)
-    body = b"syncd snapshot %d\n" % VERSION + zstandard.compress(encode(fields), 1)
+    body = b"syncd snapshot %d\n" % manifest.version + zstandard.compress(encode(fields), 1)
     return body + hash_of(body) + b"\n"
 
 
@@ -98,7 +101,9 @@ def decode_manifest(data: bytes) -> Manifest:
         raise DamageError("its manifest does not match its checksum")
     fields = decode(decompress(body[first_line.end() :], _LARGEST_MANIFEST), _Manifest)
     summary = decode_summary(fields.summary)
-    return Manifest(summary, fields.index, fields.recent, fields.trimmed, fields.purges)
+    return Manifest(
+        summary, fields.index, fields.recent, fields.trimmed, fields.purges, int(first_line[1])
+    )
 
 
 def encode_entry(entry: Entry) -> bytes:
@@ -121,10 +126,10 @@ def decode_entry(data: bytes) -> Entry:
     return Link(to_text(row.target), row.mtime_ns, to_text(row.writer))
 
 
-def decode_extents(data: bytes) -> tuple[Extent, ...]:
-    """Those of an entry, for less than the whole entry costs."""
+def decode_extents(data: bytes) -> list[Extent]:
+    """Those that an entry needs, for less than the whole entry costs."""
     row = decode(data, _AnyEntry)  # type: ignore[arg-type, var-annotated]
-    return row.extents if isinstance(row, _File) else ()
+    return with_bases(row.extents) if isinstance(row, _File) else []
 
 
 def decode_file_version(data: bytes) -> str | None:

@@ -46,8 +46,16 @@ class History:
         self.newest = 0
         """The highest number seen. It is above the head's only if that snapshot is damaged."""
 
+        self.declared_version = 1
+        """What `format.json` says."""
+
         self._head_object: Listed | None = None
         self._lock = threading.Lock()
+
+    @property
+    def version(self) -> int:
+        """The store's format. An upgrade shows in the head first."""
+        return max(self.declared_version, self.head.manifest.version)
 
     def listing(self, start: int = 0) -> dict[int, Listed]:
         """The objects in `snapshots/` from a number on, in order. Some may be off the chain."""
@@ -170,6 +178,7 @@ class History:
         self, manifest: Manifest, folded: Fold | None = None
     ) -> tuple[Manifest, bytes, Fold | None]:
         """The manifest as it is to be stored, folded if it is large, or if that work is done."""
+        manifest = replace(manifest, version=max(manifest.version, self.version))
         if not folded or folded.old_index != manifest.index:
             if len(manifest.recent) <= _MOST_RECENT_ROWS:
                 data = layout.encode_manifest(manifest)

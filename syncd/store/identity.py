@@ -1,4 +1,4 @@
-"""`format.json`, which makes a place a store and names its experiment."""
+"""`format.json`, which makes a place a store, and names its experiment and its format."""
 
 import json
 import logging
@@ -37,11 +37,12 @@ class _Version:
 
 
 @dataclass(frozen=True, slots=True)
-class _Identity:
+class Identity:
     experiment: Experiment
+    version: int
 
 
-def read_experiment(backend: Backend, url: str) -> Experiment | None:
+def read_identity(backend: Backend, url: str) -> Identity | None:
     """None only if the store answered, and is empty."""
     try:
         return _decode(backend.read("format.json"), url)
@@ -58,37 +59,42 @@ def read_experiment(backend: Backend, url: str) -> Experiment | None:
         ) from None
 
 
-def join_experiment(backend: Backend, url: str, name: str | None) -> Experiment:
-    """The store's experiment, which the first writer records."""
-    experiment = read_experiment(backend, url)
-    if experiment is None:
+def join_experiment(backend: Backend, url: str, name: str | None) -> Identity:
+    """The store's identity, which the first writer records."""
+    identity = read_identity(backend, url)
+    if identity is None:
         identifier = uuid.uuid4().hex
         backend.create("README.txt", _README)
-        backend.create("format.json", _encode(Experiment(name or identifier, identifier)))
-        experiment = read_experiment(backend, url)
-    if experiment is None:
+        experiment = Experiment(name or identifier, identifier)
+        backend.create("format.json", _encode(Identity(experiment, VERSION)))
+        identity = read_identity(backend, url)
+    if identity is None:
         raise StoreError(f"{url} does not show what was written to it", "choose another store")
-    if name and name != experiment.name:
+    if name and name != identity.experiment.name:
         raise UsageError(
-            f"{url} holds the experiment {experiment.name!r}, not {name!r}",
+            f"{url} holds the experiment {identity.experiment.name!r}, not {name!r}",
             "leave out --experiment, or give each experiment its own store",
         )
-    return experiment
+    return identity
 
 
-def restore_experiment(backend: Backend, url: str, experiment: Experiment) -> None:
+def restore_identity(backend: Backend, url: str, identity: Identity) -> None:
     """Write `format.json` again if it is gone. One of another experiment is an error."""
     try:
-        found = _decode(backend.read("format.json"), url)
+        found = _decode(backend.read("format.json"), url).experiment
     except FileNotFoundError:
         log.warning("%s has lost format.json; writing it again", url)
-        backend.create("format.json", _encode(experiment))
+        backend.create("format.json", _encode(identity))
         return
-    if found != experiment:
+    if found != identity.experiment:
         raise RolledBackError(
-            f"{url} now holds the experiment {found.name!r}, not {experiment.name!r}",
+            f"{url} now holds the experiment {found.name!r}, not {identity.experiment.name!r}",
             "find out what replaced format.json there, then open the store again",
         )
+
+
+def replace_identity(backend: Backend, identity: Identity) -> None:
+    backend.write("format.json", _encode(identity))
 
 
 def creates_only_if_absent(backend: Backend) -> bool:
@@ -109,19 +115,20 @@ def store_time(backend: Backend) -> float:
     return now
 
 
-def _encode(experiment: Experiment) -> bytes:
-    identity = {"format": "syncd", "version": VERSION, "experiment": asdict(experiment)}
-    return json.dumps(identity, indent=2).encode() + b"\n"
+def _encode(identity: Identity) -> bytes:
+    experiment = asdict(identity.experiment)
+    fields = {"format": "syncd", "version": identity.version, "experiment": experiment}
+    return json.dumps(fields, indent=2).encode() + b"\n"
 
 
-def _decode(data: bytes, url: str) -> Experiment:
+def _decode(data: bytes, url: str) -> Identity:
     try:
         found = decode_record(data, _Version)
         if found.format != "syncd":
             raise DamageError("another program's format")
         if found.version > VERSION:
             raise NewerFormatError.of(url, found.version, VERSION)
-        return decode_record(data, _Identity).experiment
+        return decode_record(data, Identity)
     except DamageError as error:
         raise DamageError(
             f"{url}/format.json is not that of a syncd store",

@@ -1,5 +1,7 @@
 """Packs: how pieces go into them, and come out again in few requests and with hashes checked."""
 
+import contextlib
+import io
 import secrets
 import threading
 import time
@@ -9,12 +11,13 @@ import zstandard
 
 from syncd.config.units import KIB, MIB
 from syncd.store.backends import Backend
-from syncd.store.entries import Extent, hash_of
+from syncd.store.entries import Extent, Width, hash_of
 from syncd.store.errors import DamageError
 from syncd.store.format import decompress
+from syncd.store.limits import LARGEST_EXTENT
 
 _SAMPLE = 16 * KIB
-# Weights shrink by a fifth at best, which is not worth a core of the trainer's. Text does better.
+# Floats shrink by a fifth at best this way, and are left to byte planes. Text does better.
 _WORTHWHILE = 0.7
 # Reading across a gap of this size is cheaper than another request.
 _GAP = MIB
@@ -54,8 +57,10 @@ class Pack:
         self.length = 0
         self._pieces: list[bytes] = []
 
-    def add(self, stored: bytes, size: int, digest: bytes) -> Extent:
-        extent = Extent(self.id, self.length, len(stored), size, digest)
+    def add(
+        self, stored: bytes, size: int, digest: bytes, width: Width = 0, base: Extent | None = None
+    ) -> Extent:
+        extent = Extent(self.id, self.length, len(stored), size, digest, width, base)
         self._pieces.append(stored)
         self.length += len(stored)
         return extent
@@ -75,11 +80,8 @@ class PackSeries:
         self._pack_size = pack_size
         self._pack = Pack()
 
-    def add(self, data: bytes) -> Extent:
-        return self.add_stored(compress_if_it_pays(data), len(data), hash_of(data))
-
-    def add_stored(self, stored: bytes, size: int, digest: bytes) -> Extent:
-        extent = self._pack.add(stored, size, digest)
+    def add(self, stored: bytes, size: int, digest: bytes, width: Width = 0) -> Extent:
+        extent = self._pack.add(stored, size, digest, width)
         if self._pack.length >= self._pack_size:
             self.flush()
         return extent
@@ -91,19 +93,26 @@ class PackSeries:
 
 
 def group_reads(extents: Iterable[Extent], at_most: int) -> list[list[Extent]]:
-    """Groups of distinct extents that one request of `at_most` bytes can fetch, or lone ones."""
+    """Groups of distinct extents that one request of `at_most` bytes can fetch, or lone ones.
+
+    The deltas of a group stand for no more than that either, since their bases come on top.
+    """
     groups: list[list[Extent]] = []
+    of_bases = 0
     for extent in sorted(set(extents), key=lambda extent: (extent.pack, extent.offset)):
-        group = groups[-1] if groups else None
+        group, of_its_base = groups[-1] if groups else None, extent.size if extent.base else 0
         if (
             group
             and group[0].pack == extent.pack
             and extent.offset + extent.length - group[0].offset <= at_most
             and extent.offset - (group[-1].offset + group[-1].length) <= _GAP
+            and of_bases + of_its_base <= at_most
         ):
             group.append(extent)
+            of_bases += of_its_base
         else:
             groups.append([extent])
+            of_bases = of_its_base
     return groups
 
 
@@ -119,23 +128,52 @@ def fetch(backend: Backend, group: Sequence[Extent]) -> Iterator[tuple[Extent, b
         yield extent, data[extent.offset - start : extent.offset - start + extent.length]
 
 
-def unpack(extent: Extent, stored: bytes) -> bytes:
+def unpack(extent: Extent, stored: bytes, stored_base: bytes = b"") -> bytes:
     """The bytes that an extent stands for, checked against its hash."""
-    problem = f"{name_of(extent.pack)} has wrong bytes at offset {extent.offset}"
-    try:
-        data = decompress(stored, extent.size) if extent.length < extent.size else stored
-    except DamageError as error:
-        raise DamageError(problem) from error
-    if len(data) != extent.size or hash_of(data) != extent.hash:
-        raise DamageError(problem)
-    return data
+    with contextlib.suppress(DamageError):
+        data = _decode(extent, stored, stored_base)
+        if len(data) == extent.size and hash_of(data) == extent.hash:
+            return data
+    if extent.base:
+        unpack(extent.base, stored_base)  # which may be the one to name
+    raise DamageError(f"{name_of(extent.pack)} has wrong bytes at offset {extent.offset}")
 
 
 def read_group(backend: Backend, group: Sequence[Extent]) -> Iterator[tuple[Extent, bytes]]:
-    """One bad transfer is no damage, so wrong bytes are fetched once more."""
+    return ((extent, data) for extent, _, data in read_checked(backend, group))
+
+
+def read_checked(
+    backend: Backend, group: Sequence[Extent]
+) -> Iterator[tuple[Extent, bytes, bytes]]:
+    """Each extent, its stored bytes, and those that they stand for.
+
+    One bad transfer is no damage, so wrong bytes are fetched once more.
+    """
+    of_bases = group_reads((extent.base for extent in group if extent.base), LARGEST_EXTENT)
+    bases = dict(pair for bases in of_bases for pair in fetch(backend, bases))
     for extent, stored in fetch(backend, group):
+        pieces = [stored, *([bases[extent.base]] if extent.base else ())]
         try:
-            data = unpack(extent, stored)
+            data = unpack(extent, *pieces)
         except DamageError:
-            data = unpack(*next(fetch(backend, [extent])))
-        yield extent, data
+            pieces = [next(fetch(backend, [needed]))[1] for needed in extent.needs]
+            data = unpack(extent, *pieces)
+        yield extent, pieces[0], data
+
+
+def _decode(extent: Extent, stored: bytes, stored_base: bytes = b"") -> bytes:
+    if not extent.width:
+        return decompress(stored, extent.size) if extent.length < extent.size else stored
+    from syncd.store import planes  # NumPy is slow to import
+
+    old = None
+    if base := extent.base:
+        old = (
+            planes.decode(stored_base, base.size, base.width)
+            if base.width
+            else planes.blocks_of(_decode(base, stored_base))
+        )
+    output = io.BytesIO()  # unlike a join, it never holds the piece twice
+    output.writelines(planes.decode(stored, extent.size, extent.width, old))
+    return output.getvalue()

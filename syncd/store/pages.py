@@ -52,7 +52,7 @@ class Pages:
     def write(self, page: Page[Any], series: packs.PackSeries) -> Extent:
         data = encode(page)
         stored = packs.compress_if_it_pays(data)
-        extent = series.add_stored(stored, len(data), hash_of(data))
+        extent = series.add(stored, len(data), hash_of(data))
         self._stored.put(extent.hash, stored, len(stored))
         return extent
 

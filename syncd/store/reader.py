@@ -63,7 +63,10 @@ class ContentReader(io.RawIOBase):
     def _load(self, number: int) -> None:
         limits, extent = self._limits, self._extents[number]
         chunks_ahead = min(self._in_a_row, limits.concurrency) if self._in_a_row > 2 else 0
-        end = bisect_left(self._starts, self._starts[number] + chunks_ahead * limits.chunk_size)
+        # One tensor and the headers around it are three extents in a row too.
+        run = self._starts[number] - self._starts[number + 1 - self._in_a_row]
+        ahead = min(chunks_ahead * limits.chunk_size, max(2 * run, limits.chunk_size // 8))
+        end = bisect_left(self._starts, self._starts[number] + ahead)
         groups = packs.group_reads([extent, *self._extents[number:end]], limits.chunk_size)
 
         def fetch(group: list[Extent]) -> dict[Extent, bytes]:

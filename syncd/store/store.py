@@ -13,15 +13,18 @@ from syncd.base.redaction import redact
 from syncd.store.backends import backend_for, local_path_of
 from syncd.store.backends.paced import PacedBackend
 from syncd.store.backends.retrying import RetryingBackend
+from syncd.store.bases import Bases
+from syncd.store.coder import Compress
 from syncd.store.errors import NoSnapshotError
 from syncd.store.forget import ForgetResult, forget
 from syncd.store.history import History
-from syncd.store.identity import read_experiment
+from syncd.store.identity import read_identity
 from syncd.store.limits import Limits
 from syncd.store.prune import PruneResult, pin_name, pins, prune
 from syncd.store.records import Experiment, SnapshotInfo
 from syncd.store.retention import HOUR, Retention
 from syncd.store.snapshot import Snapshot
+from syncd.store.upgrade import upgrade
 from syncd.store.verify import VerifyResult, verify
 from syncd.store.writer import Writer
 
@@ -69,8 +72,21 @@ class Store:
 
     def experiment(self) -> Experiment | None:
         """None if the store is empty. One that cannot be asked is an error."""
-        self._experiment = self._experiment or read_experiment(self._history.backend, self.url)
+        if not self._experiment and (identity := read_identity(self._history.backend, self.url)):
+            self._history.declared_version = identity.version
+            self._experiment = identity.experiment
         return self._experiment
+
+    def format_version(self) -> int:
+        history = self._existing()
+        history.refresh()
+        return history.version
+
+    def upgrade(self) -> bool:
+        """Move on to the newest format, which earlier releases refuse. False if it has that."""
+        if not (experiment := self.experiment()):
+            raise self._empty()
+        return upgrade(self._history, experiment)
 
     def snapshots(self) -> list[SnapshotInfo]:
         """Oldest first."""
@@ -104,12 +120,16 @@ class Store:
         *,
         experiment: str | None = None,
         state_dir: str | os.PathLike[str] | None = None,
+        compress: Compress = "auto",
+        bases: Bases | None = None,
     ) -> Writer:
         """Join the store, or create it. `name` must outlast restarts and differ between writers.
 
-        With `state_dir`, an upload that was killed goes on from its last chunk.
+        With `state_dir`, an upload that was killed goes on from its last chunk. With `bases`,
+        saves of one series may be stored as deltas.
         """
-        writer = Writer(self._history, name, experiment, Path(state_dir) if state_dir else None)
+        state = Path(state_dir) if state_dir else None
+        writer = Writer(self._history, name, experiment, state, compress, bases)
         self._experiment = writer.experiment
         self._writers.add(writer)
         return writer

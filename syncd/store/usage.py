@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from syncd.base import paths
-from syncd.store.entries import Directory, Extent, File
+from syncd.store.entries import Content, Directory, Extent, File
 from syncd.store.errors import NoSnapshotError
 from syncd.store.retention import Retention
 from syncd.store.store import Store
@@ -56,10 +56,11 @@ def measure(store: Store, retention: Retention) -> Usage:
                 if isinstance(entry, Directory):
                     continue
                 total = totals[next((p for p in paths.ancestors(path) if p in trials), "")]
-                extents = entry.content.extents if isinstance(entry, File) else ()
+                content = entry.content if isinstance(entry, File) else Content()
+                extents = content.needs
                 total[column] += sum(extent.length for extent in {*extents} - counted)
                 counted.update(extents)
                 if number == head.id:
-                    total.update(files=1, size=sum(extent.size for extent in extents))
+                    total.update(files=1, size=content.size)
     stored = sum(pack.size for pack in history.backend.list("packs"))
     return Usage([TrialUsage(name, **totals[name]) for name in sorted(totals)], stored)

@@ -117,26 +117,26 @@ class _Checker:
         if not path:
             snapshot.chain()
             usage: Counter[bytes] = Counter()
-            for extent in (e for file in files.values() for e in file.content.extents):
+            for extent in (e for file in files.values() for e in file.content.needs):
                 usage[extent.pack] += extent.length
             if dict(usage) != snapshot.pack_usage():
                 raise DamageError("its list of packs does not match its files")
         return files
 
     def _judge(self, extents: set[Extent]) -> None:
-        to_read = []
-        for extent in extents - self._verdicts.keys():
-            length = self._lengths.get(extent.pack.hex())
-            if length is None or length < extent.offset + extent.length:
-                fault = "missing" if length is None else "cut short"
-                self._verdicts[extent] = f"{packs.name_of(extent.pack)} is {fault}"
-            else:
-                self._verdicts[extent] = ""
-                to_read.append(extent)
+        new = extents - self._verdicts.keys()
+        self._verdicts.update({extent: max(map(self._absence, extent.needs)) for extent in new})
+        to_read = [extent for extent in new if not self._verdicts[extent]]
         if self._data:
             limits = self._history.limits
             run_all(self._read, packs.group_reads(to_read, limits.chunk_size), limits.concurrency)
             self.size += sum(extent.length for extent in to_read)
+
+    def _absence(self, piece: Extent) -> str:
+        length = self._lengths.get(piece.pack.hex())
+        if length is not None and length >= piece.offset + piece.length:
+            return ""
+        return f"{packs.name_of(piece.pack)} is {'missing' if length is None else 'cut short'}"
 
     def _read(self, group: list[Extent]) -> None:
         try:

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from syncd.base.priority import Background
 from syncd.store import trash
+from syncd.store.bases import Bases
 from syncd.store.changes import Change, Commit, Rejection, apply
+from syncd.store.coder import Compress
 from syncd.store.draft import Draft
 from syncd.store.entries import Content, Extent, Source, version_of
 from syncd.store.format import to_bytes
 from syncd.store.history import History
-from syncd.store.identity import creates_only_if_absent, join_experiment, restore_experiment
+from syncd.store.identity import Identity, creates_only_if_absent, join_experiment, restore_identity
 from syncd.store.pending import PendingPacks
 from syncd.store.snapshot import Snapshot
 from syncd.store.uploader import Uploader
@@ -24,10 +26,17 @@ class Writer:
     """Thread-safe. `Store.writer` makes one."""
 
     def __init__(
-        self, history: History, name: str, experiment: str | None, state_dir: Path | None
+        self,
+        history: History,
+        name: str,
+        experiment: str | None,
+        state_dir: Path | None,
+        compress: Compress,
+        bases: Bases | None,
     ) -> None:
         self.name = name
-        self.experiment = join_experiment(history.backend, history.url, experiment)
+        identity = join_experiment(history.backend, history.url, experiment)
+        self.experiment, history.declared_version = identity.experiment, identity.version
         self.takes_several_writers = creates_only_if_absent(history.backend)
         if not self.takes_several_writers:
             log.warning(
@@ -45,7 +54,9 @@ class Writer:
         self.background = Background()
         self.lost: set[bytes] = set()
         """The packs that were found missing or short. Their bytes are sent again."""
-        self._uploader = Uploader(history, self._pending, self.background, self.lost)
+        self._uploader = Uploader(
+            history, self._pending, self.background, self.lost, compress, bases
+        )
         self._committing = threading.RLock()
         self._ends: dict[bytes, int] = {}
         """The least length that each pack is known to need."""
@@ -86,16 +97,23 @@ class Writer:
 
     def restore_identity(self) -> None:
         """No snapshot can be read without `format.json`, so it is written again if it is gone."""
-        restore_experiment(self._history.backend, self._history.url, self.experiment)
+        history = self._history
+        restore_identity(history.backend, history.url, Identity(self.experiment, history.version))
 
     def upload(
-        self, source: Source, *, previous: Content | None = None, append: bool = False
+        self,
+        source: Source,
+        *,
+        previous: Content | None = None,
+        append: bool = False,
+        series: str = "",
     ) -> Content:
         """Send the bytes that the store lacks. Small pieces wait for the commit that names them.
 
         `append` asserts that the source starts with `previous`, which is then not read again.
+        `series` is a name that the file shares with its like in earlier and later saves.
         """
-        return self._uploader.upload(source, previous or Content(), append=append)
+        return self._uploader.upload(source, previous or Content(), append=append, series=series)
 
     def commit(self, changes: Sequence[Change]) -> Commit:
         """Put all acceptable changes in one new snapshot.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from syncd.store import Change, Checkpoint, File, Limits, Store
+from syncd.store.bases import Bases
 
 HOUR = 3600
 SMALL = Limits(chunk_size=4096, concurrency=4)
@@ -30,8 +31,16 @@ def file_of(writer, data, **upload_options):
     return File(0o644, 10**18, writer.upload(Bytes(data), **upload_options))
 
 
+def coding_writer(store, state, name="a", room=2**30):
+    """It stores each file as a delta from the last one of the same name, where that pays."""
+    state.mkdir(exist_ok=True)
+    (bases := Bases(state / "bases", lambda held: room)).load()
+    return store.writer(name, state_dir=state, compress="on", bases=bases)
+
+
 def change_of(writer, trial, files, **fields):
-    return Change(trial, {path: file_of(writer, data) for path, data in files.items()}, **fields)
+    put = {p: file_of(writer, data, series=os.path.basename(p)) for p, data in files.items()}
+    return Change(trial, put, **fields)
 
 
 def save(writer, files, trial="t", **fields):
@@ -62,6 +71,10 @@ def files_under(directory):
         for path in (Path(folder, name) for name in names)
         if not path.is_symlink()
     }
+
+
+def extents_of(snapshot, path):
+    return snapshot.lookup(path).content.extents
 
 
 def ids(store):

@@ -263,8 +263,9 @@ def test_a_stuck_upload_holds_back_no_small_file_or_commit(writer):
 
     class Stuck(Bytes):
         def read(self, offset, length):
-            started.release()
-            release.wait()
+            if length == SMALL.chunk_size:  # not the look at its header
+                started.release()
+                release.wait()
             return super().read(offset, length)
 
     upload = threading.Thread(target=writer.upload, args=[Stuck(noise(100_000))], daemon=True)

@@ -75,13 +75,13 @@ def test_the_reader_in_the_documentation(path):
 
 @pytest.mark.parametrize(
     ("name", "old", "new"),
-    [("format.json", b'"version": 1', b'"version": 2'), (HEAD, b"snapshot 1", b"snapshot 2")],
+    [("format.json", b'"version": 1', b'"version": 3'), (HEAD, b"snapshot 1", b"snapshot 3")],
 )
 def test_a_newer_format_is_refused(golden, name, old, new):
     (golden / name).write_bytes((golden / name).read_bytes().replace(old, new))
     before = files_under(golden)
     for call in (Store.snapshots, Store.prune, lambda store: store.writer("a")):
-        with pytest.raises(NewerFormatError, match=r"version 2.*upgrade"):
+        with pytest.raises(NewerFormatError, match=r"version 3.*upgrade"):
             call(Store(golden))
     assert files_under(golden) == before
 
