@@ -2,14 +2,11 @@
 
 import bisect
 import dataclasses
-import json
 import logging
 import math
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
-from pathlib import Path
 from typing import Literal, TypeVar
 
 import msgspec
@@ -24,10 +21,10 @@ from syncd.metrics import (
     RowRefusedError,
     RunLostError,
     RunView,
-    TrackerBusyError,
 )
 from syncd_mlflow.api import Api, MissingError, Point, RunData
 from syncd_mlflow.clock import Timetable
+from syncd_mlflow.config_artifact import ConfigArtifact
 from syncd_mlflow.names import ATTEMPT, INCOMPLETE, ROW, UNSET, legal_name
 from syncd_mlflow.omissions import Omissions
 from syncd_mlflow.writer import Writer
@@ -72,7 +69,7 @@ class MlflowRun:
         self._refused_details: dict[str, str] = {}
         self._refused_checkpoints: dict[str, str] = {}
         self._offered: str | None = None
-        self._uploaded: dict[str, object] | None = None
+        self._artifact = ConfigArtifact(api, data, url)
 
     @property
     def set_aside(self) -> dict[str, str]:
@@ -137,7 +134,7 @@ class MlflowRun:
         changed = self._within_bound(_PARAM, tags)
         unlisted |= dict.fromkeys(tags.keys() - changed.keys(), "too many have changed")
         unlisted |= self._set_tags(changed)
-        refused = self._keep_in_artifact(details, unlisted)
+        refused = {} if self._artifact.keep(details.config, unlisted) else _parts("param", unlisted)
         status = details.state.upper() if details.state in _ENDS.values() else "RUNNING"
         if status != self._data.status:
             self._api.set_status(self.id, status)
@@ -182,34 +179,6 @@ class MlflowRun:
         room = _MOST_TAGS_OF_A_KIND - sum(name.startswith(prefix) for name in self._data.tags)
         left_out = set([name for name in tags if name not in self._data.tags][max(0, room) :])
         return {name: value for name, value in tags.items() if name not in left_out}
-
-    def _keep_in_artifact(self, details: Details, unlisted: Mapping[str, str]) -> dict[str, str]:
-        """Upload the whole config if params and tags cannot hold it. Returns what is nowhere."""
-        config = dict(details.config)
-        if not (unlisted or self._uploaded) or config == self._uploaded:
-            return {}
-        if self.url.startswith("http") and self._data.artifact_uri.startswith(("/", "file:")):
-            return _parts("param", unlisted)  # the client would write to this node's disk
-        try:
-            with tempfile.TemporaryDirectory(prefix="syncd-") as directory:
-                file = Path(directory, "config.json")
-                file.write_text(json.dumps(config, indent=2, default=str))
-                self._api.upload(self.id, str(file), "syncd")
-        except TrackerBusyError:
-            raise
-        except Exception as error:  # noqa: BLE001 - each artifact store has its own errors
-            self._refresh()  # raises in an outage, after which the details are sent again
-            log.warning("%s lacks syncd/config.json: %s", self.url, redact(str(error)))
-            return _parts("param", unlisted)
-        if self._uploaded is None:
-            name, cause = next(iter(unlisted.items()))
-            log.warning(
-                "%s has its whole config only in the artifact syncd/config.json; "
-                "the first param without a place is %r: %s",
-                self.url, name, cause,
-            )  # fmt: skip
-        self._uploaded = config
-        return {}
 
     def _config(self, details: Details) -> tuple[list[tuple[str, str]], dict[str, str]]:
         """A param can never change, so it keeps its first value and a tag has the current one."""

@@ -19,6 +19,7 @@ from syncd_wandb.session import Session, StuckError
 from syncd_wandb.wire import Project, Reply, Request
 
 _MOST_OPEN_RUNS = 128
+_MOST_CLOSED_AT_ONCE = 2  # each takes three queries
 _IDLE_SECONDS = 600.0
 _LEAST_IDLE_SECONDS = 10.0
 _MOST_MEMORY = 768 * 1024 * 1024
@@ -58,8 +59,9 @@ class Runs:
 
     def rest_idle_runs(self) -> None:
         """An open run costs a thread, sockets and heartbeats. It opens again when it is needed."""
-        writing = sorted(self._writing(), key=lambda session: session.used_at, reverse=True)
-        for rank, session in enumerate(writing):
+        newest_first = sorted(self._writing(), key=lambda session: -session.used_at)
+        oldest = list(enumerate(newest_first))[-_MOST_CLOSED_AT_ONCE:]
+        for rank, session in oldest:
             limit = _IDLE_SECONDS if rank < _MOST_OPEN_RUNS else _LEAST_IDLE_SECONDS
             with session.lock:
                 if time.monotonic() - session.used_at > limit:

@@ -209,12 +209,13 @@ class TestOnAServer:
         assert str(mlflow_project.series("spread")) == "[(0, 1.0), (1, nan), (2, 3.0)]"
         assert b"".join(sent).count(b'"timestamp"') == 1
 
-    @pytest.mark.parametrize("takes_artifacts", [True, False])
+    @pytest.mark.parametrize("artifacts", ["taken", "hanging"])
     def test_params_past_a_quota_go_to_an_artifact(
-        self, mlflow_project, node, log, takes_artifacts
+        self, mlflow_project, node, log, monkeypatch, artifacts
     ):
         def limit(path, headers, body):
             if "mlflow-artifacts" in path and not takes_artifacts:
+                ended.wait(60)
                 return refusal("PERMISSION_DENIED", "read-only")
             if "log-batch" in path and (params := json.loads(body)["params"]):
                 if len(taken) + len(params) > 30:
@@ -222,6 +223,9 @@ class TestOnAServer:
                 taken.extend(params)
             return None
 
+        ended, takes_artifacts = threading.Event(), artifacts == "taken"
+        if not takes_artifacts:
+            monkeypatch.setattr("syncd_mlflow.config_artifact._UPLOAD_SECONDS", 0.2)
         taken, config = [], {f"p{index:03}": index for index in range(300)}
         log.with_name("config.json").write_text(json.dumps(config))
         points = write_rows(log, range(3))
@@ -232,6 +236,7 @@ class TestOnAServer:
             assert first.sync() == takes_artifacts
             assert takes_artifacts or "the param 'p030' and 269 more" in first.problems()[0]
             assert len(proxy.requests) < 150
+            ended.set()
         run = mlflow_project.run()
         assert (run.series("loss"), len(run.config)) == (points, 30)
         if takes_artifacts:
