@@ -13,18 +13,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from syncd.base.paths import ancestors, is_under, join, parent_of
+from syncd.base.paths import ancestors, is_under, join, name_of, parent_of
 from syncd.base.text import decode
+from syncd.capture.root import Listing
+from syncd.capture.starts import is_of_one_start, undated
 from syncd.capture.trial import Stamp, Trial
 from syncd.capture.trials import Found
 from syncd.capture.view import TrialView
 
-_START = re.compile(
-    r"(?<!\d)(20\d\d[-_.]?[01]\d[-_.]?[0-3]\d[-_T/ ]{0,2}[0-2]\d[-_.:h]?[0-5]\d([-_.:m]?[0-5]\d)?"
-    r"|1[6-9]\d{8})(?!\d)"
-    r"|(?<![^/])(20\d\d-?[01]\d-?[0-3]\d|(A2C|DDPG|DQN|PPO|SAC|TD3)_\d+)(?![^/])"
-    r"|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d"
-)
 _CONFIGS = (
     *(
         f"{name}.{kind}"
@@ -35,11 +31,7 @@ _CONFIGS = (
 )
 _CONFIG_BYTES = 64 * 1024
 _NUMERIC_SETTING = re.compile(r"(?<!\w)(\w+)\"?: *(-?[0-9][0-9.e+-]*)(?=[,}\r\n]|\Z)")
-_OF_ONE_START = re.compile(
-    r"resum|load|restor|start|attempt|checkpoint|ckpt|time|date|port|job|rank|epoch|step|iter"
-    r"|worker|gpu|node|id$",
-    re.IGNORECASE,
-)
+_DVCLIVE_TABLES = re.compile(r"((.*/)?plots)/metrics/.+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +73,23 @@ class JoinedView(TrialView):
 
 
 @dataclass(frozen=True)
+class SliceView(TrialView):
+    """A slice of an offline W&B run that shares its `wandb` folder with an older run."""
+
+    slices: Mapping[str, Listing]
+    """In the first slice, all of the run's. The others have none, and so no run."""
+
+    def as_trial(self, root: Path, name: str | None = None) -> Trial:
+        files = {
+            join(name_of(folder), log): listing.entries[log]
+            for folder, listing in self.slices.items()
+            for log in listing.logs
+            if log.endswith(".wandb")
+        }
+        return Trial(self.directory, root / parent_of(self.directory), files)
+
+
+@dataclass(frozen=True)
 class Group:
     homes: tuple[str, ...]
     members: tuple[str, ...]
@@ -99,8 +108,24 @@ class Joiner:
         self._known = known
         self._has_own_run: dict[str, bool] = {}
 
+    def fold_tables(self, trials: Iterable[str]) -> dict[str, str]:
+        """DVCLive makes a folder for each part of a metric's name. These map to their trial."""
+        found = (match for trial in trials if (match := _DVCLIVE_TABLES.fullmatch(trial)))
+        has_own_run = self._asker()
+        return {match[0]: match[1] for match in found if not has_own_run(match[0])}
+
     def join(self, trials: Mapping[str, Found]) -> dict[str, Group]:
         """The groups of more than one of the trials, by the directory that holds each."""
+        has_own_run = self._asker()
+        with_logs = [trial for trial in trials if trials[trial] & ~Found.CHECKPOINTS]
+        groups = self._starts(with_logs, trials, has_own_run)
+        groups = _with_side_logs(groups, trials, has_own_run)
+        joined = _place(_with_checkpoints(groups, trials), with_logs, trials)
+        later = {home for group in joined.values() for home in group.homes[1:]}
+        self._has_own_run |= {trial: True for trial in with_logs if trial not in later}
+        return joined
+
+    def _asker(self) -> Callable[[str], bool]:
         known = cache(self._known)
 
         def has_own_run(trial: str) -> bool:
@@ -108,13 +133,7 @@ class Joiner:
                 self._has_own_run[trial] = trial in known()
             return self._has_own_run[trial]
 
-        with_logs = [trial for trial in trials if trials[trial] & ~Found.CHECKPOINTS]
-        groups = self._starts(with_logs, trials, has_own_run)
-        groups = _with_trainer_state(groups, trials, has_own_run)
-        joined = _place(_with_checkpoints(groups, trials), with_logs, trials)
-        later = {home for group in joined.values() for home in group.homes[1:]}
-        self._has_own_run |= {trial: True for trial in with_logs if trial not in later}
-        return joined
+        return has_own_run
 
     def _starts(
         self, folders: Iterable[str], trials: Mapping[str, Found], is_apart: Callable[[str], bool]
@@ -122,7 +141,7 @@ class Joiner:
         """Folders whose paths differ only in a date are one run, unless their settings differ."""
         series: dict[str, list[list[str]]] = defaultdict(list)
         for folder in sorted(folders, key=_by_numbers):
-            runs = series[folder if Found.RAY in trials[folder] else _START.sub("\0", folder)]
+            runs = series[folder if Found.OWN_RUN in trials[folder] else undated(folder)]
             if runs and not (is_apart(folder) or self._differ(runs[-1][0], folder)):
                 runs[-1].append(folder)
             else:
@@ -140,21 +159,27 @@ class Joiner:
                 if path.is_file():
                     with path.open("rb") as file:
                         found.update(_NUMERIC_SETTING.findall(decode(file.read(_CONFIG_BYTES))))
-        return {key: value for key, value in found.items() if not _OF_ONE_START.search(key)}
+        return {key: value for key, value in found.items() if not is_of_one_start(key)}
 
 
-def _with_trainer_state(
+def _with_side_logs(
     groups: list[Group], trials: Mapping[str, Found], has_own_run: Callable[[str], bool]
 ) -> list[Group]:
-    """Hugging Face's checkpoints repeat the event files, which may be in another folder."""
-    for events, saves in (groups, groups[::-1]) if len(groups) == 2 else ():
-        if (
-            trials[events.homes[0]] == Found.EVENTS
-            and trials[saves.homes[0]] & ~Found.CHECKPOINTS == Found.STATES
-            and not has_own_run(saves.homes[0])
-        ):
-            return [Group(events.homes + saves.homes, events.members + saves.members)]
-    return groups
+    """Episodes, and the metrics in checkpoints, go with the job's one folder of proper logs."""
+
+    def logs_of(group: Group) -> Found:
+        return trials[group.homes[0]] & ~Found.CHECKPOINTS
+
+    sides = [group for group in groups if logs_of(group) in {Found.EPISODES, Found.STATES}]
+    proper = [group for group in groups if group not in sides[:2]]
+    if len(proper) != 1 or len(sides) != 1 or Found.OWN_RUN in logs_of(proper[0]):
+        return groups
+    (main,), (side,) = proper, sides
+    if logs_of(side) == Found.STATES and (
+        logs_of(main) != Found.EVENTS or has_own_run(side.homes[0])
+    ):
+        return groups
+    return [Group(main.homes + side.homes, main.members + side.members)]
 
 
 def _with_checkpoints(groups: list[Group], trials: Mapping[str, Found]) -> list[Group]:
@@ -166,7 +191,10 @@ def _with_checkpoints(groups: list[Group], trials: Mapping[str, Found]) -> list[
                 below[directory].add(number)
     for folder in (trial for trial in trials if trials[trial] == Found.CHECKPOINTS):
         nearest = next(filter(None, map(below.get, (folder, *ancestors(folder)))), set())
-        if len(nearest) == 1 and Found.RAY not in trials[groups[number := min(nearest)].homes[0]]:
+        if (
+            len(nearest) == 1
+            and Found.OWN_RUN not in trials[groups[number := min(nearest)].homes[0]]
+        ):
             groups[number] = replace(groups[number], members=(*groups[number].members, folder))
     return groups
 

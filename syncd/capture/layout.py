@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from syncd.base.paths import parent_of
 from syncd.capture.claims import Claimer
-from syncd.capture.joining import Group, JoinedView, Joiner
+from syncd.capture.joining import Group, JoinedView, Joiner, SliceView
 from syncd.capture.root import Listing
 from syncd.capture.trials import Found, Sign, Strength, TrialFinder, choose_trials
 from syncd.capture.view import Claim, Role, TrialView
@@ -31,6 +31,7 @@ class Layout:
         self._established: dict[str, Strength] = {}
         self._found: dict[str, Found] = {}
         self._groups: dict[str, Group] = {}
+        self._slices: dict[str, Sequence[str]] = {}
         self._trial_of: dict[str, str] = {}
         self._members: dict[str, list[str]] = {}
         self._open_directories: set[str] = set()
@@ -70,6 +71,7 @@ class Layout:
                 reshaped |= self._read_sign(directory, listings)
         stale = self._regroup(listings) if reshaped else set()
         stale.update(self._trial_of[d] for d in touched if d in self._trial_of)
+        stale.update(t for t, slices in self._slices.items() if not stale.isdisjoint(slices))
         self._views = {
             trial: self._view(trial, listings) if trial in stale else self._views[trial]
             for trial in self._members
@@ -104,8 +106,8 @@ class Layout:
                 parent in self._open_directories and name not in self._claims[parent]
             ):
                 self._open_directories.add(directory)
-        groups = self._groups
-        trials = self._find_trials()
+        groups, slices = self._groups, self._slices
+        trials = self._find_trials(listings)
         members = defaultdict(list)
         self._trial_of = {}
         for directory in parents_first:
@@ -117,27 +119,38 @@ class Layout:
         return {
             trial
             for trial in members
-            if members[trial] != earlier.get(trial) or groups.get(trial) != self._groups.get(trial)
+            if members[trial] != earlier.get(trial)
+            or groups.get(trial) != self._groups.get(trial)
+            or slices.get(trial) != self._slices.get(trial)
         }
 
-    def _find_trials(self) -> set[str]:
+    def _find_trials(self, listings: Mapping[str, Listing]) -> set[str]:
         if self._globs is not None:
             return set(filter(self._matches_a_glob, self._open_directories))
         # A trial stays one while its directory exists: `rm -rf` may take its metrics first.
         strengths = self._established
-        for sign in filter(None, map(self._signs.get, self._open_directories)):
+        signs = [*filter(None, map(self._signs.get, self._open_directories))]
+        begun = (sign.trial for sign in signs if sign.found is Found.SLICE)
+        of_oldest, further = self._finder.offline_runs(begun, listings)
+        for sign in (*(sign for sign in signs if sign.found is not Found.SLICE), *of_oldest):
             strengths[sign.trial] = max(sign.strength, strengths.get(sign.trial, sign.strength))
             self._found[sign.trial] = sign.found | self._found.get(sign.trial, sign.found)
-        trials = choose_trials(strengths) & self._open_directories
+        trials = {t: self._found[t] for t in choose_trials(strengths) & self._open_directories}
+        for folder, trial in self._joiner.fold_tables(trials).items():
+            trials[trial] = trials.pop(folder)
+        self._slices = {each: run if each == run[0] else () for run in further for each in run}
+        trials |= dict.fromkeys(self._slices, Found.OWN_RUN)
         if self._finder.single_run:
-            self._groups = self._joiner.join({trial: self._found[trial] for trial in trials})
+            self._groups = self._joiner.join(trials)
         joined = {member for group in self._groups.values() for member in group.members}
-        return (trials - joined) | self._groups.keys()
+        return (trials.keys() - joined) | self._groups.keys()
 
     def _view(self, trial: str, listings: Mapping[str, Listing]) -> TrialView:
         members = self._members[trial]
         own = {directory: listings[directory] for directory in members}
         claims = {d: self._claims[d] for d in members if d in self._open_directories}
+        if trial in self._slices:
+            return SliceView(trial, own, claims, {d: listings[d] for d in self._slices[trial]})
         if (group := self._groups.get(trial)) and group.homes != (trial,):
             return JoinedView(trial, own, claims, group.homes)
         return TrialView(trial, own, claims)

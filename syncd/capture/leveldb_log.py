@@ -7,12 +7,14 @@ checksummed fragment, or several if it crosses the end of a block.
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import BinaryIO
 
 _HEADER = b":W&B\xe1\xbe\0"
 _BLOCK = 32 << 10
 _FRAGMENT = struct.Struct("<IHB")
-_FULL, _FIRST, _MIDDLE, _LAST = 1, 2, 3, 4
+_DAMAGED, _FULL, _FIRST, _MIDDLE, _LAST = 0, 1, 2, 3, 4
 
 
 def is_wandb_log(start: bytes) -> bool:
@@ -30,7 +32,7 @@ def end_of_records(descriptor: int, start: int, size: int) -> int:
             return 0
         start = len(_HEADER)
     whole, is_inside = start, False
-    for kind, end in _fragments(descriptor, start, size):
+    for kind, end, _ in _fragments(partial(os.pread, descriptor), start, size):
         if kind not in ((_MIDDLE, _LAST) if is_inside else (_FULL, _FIRST)):
             break
         is_inside = kind in (_FIRST, _MIDDLE)
@@ -39,11 +41,40 @@ def end_of_records(descriptor: int, start: int, size: int) -> int:
     return whole
 
 
-def _fragments(descriptor: int, start: int, size: int) -> Iterator[tuple[int, int]]:
-    """The kind and the end of each fragment, up to the first that is cut or damaged."""
+def records(
+    file: BinaryIO, start: int, longest: int, *, is_closed: bool = False
+) -> Iterator[tuple[int, bytes | str]]:
+    """The end of each whole record, and its content or why it is lost. Damage costs its block."""
+
+    def read(length: int, offset: int) -> bytes:
+        file.seek(offset)
+        return file.read(length)
+
+    size, content = file.seek(0, os.SEEK_END), None
+    for kind, end, data in _fragments(read, start or len(_HEADER), size):
+        if kind == _DAMAGED:
+            if end > size and not is_closed:
+                return  # a network filesystem may show a block before its bytes
+            content = None
+            yield min(end, size), "its checksum is wrong, so the rest of its 32 KiB block is lost"
+            continue
+        if kind in (_FULL, _FIRST):
+            content = bytearray()
+        if content is not None:  # else its start was lost
+            content += data if len(content) <= longest else b""
+            if kind in (_FULL, _LAST):
+                too_long = f"it is longer than {longest >> 20} MiB"
+                yield end, bytes(content) if len(content) <= longest else too_long
+                content = None
+
+
+def _fragments(
+    read: Callable[[int, int], bytes], start: int, size: int
+) -> Iterator[tuple[int, int, bytes]]:
+    """The kind, the end and the data of each fragment, up to the first that is cut."""
     while start < size:
         room = _BLOCK - start % _BLOCK
-        block = os.pread(descriptor, min(room, size - start), start)
+        block = read(min(room, size - start), start)
         at = 0
         while room - at >= _FRAGMENT.size:  # less than that is padding
             if len(block) - at < _FRAGMENT.size:
@@ -51,8 +82,11 @@ def _fragments(descriptor: int, start: int, size: int) -> Iterator[tuple[int, in
             checksum, length, kind = _FRAGMENT.unpack_from(block, at)
             data_at = at + _FRAGMENT.size
             at = data_at + length
-            # The checksum covers the kind too, which is the byte before the data.
-            if at > len(block) or zlib.crc32(block[data_at - 1 : at]) != checksum:
+            if len(block) < at <= room:
                 return
-            yield kind, start + at
+            # The checksum covers the kind too, which is the byte before the data.
+            if at > room or zlib.crc32(block[data_at - 1 : at]) != checksum:
+                yield _DAMAGED, start + room, b""
+                break
+            yield kind, start + at, block[data_at:at]
         start += room

@@ -10,7 +10,9 @@ from typing import NamedTuple, Protocol
 
 from syncd.base.paths import ancestors, join, name_of, parent_of
 from syncd.capture.logs import LogFormat, log_format
+from syncd.capture.offline_runs import OfflineRun, group_slices, is_slice
 from syncd.capture.root import Listing
+from syncd.capture.trial import Stamp
 
 _PART_OF_A_TRIAL = re.compile(
     r"logs?|metrics|csv|csv_logs|tb|tb_logs|tensorboard|tensorboard_logs|summaries|events"
@@ -21,7 +23,7 @@ _CONFIGS = ("args.yaml", "hparams.yaml", "params.json")
 _LIGHTNING_VERSION = re.compile(r"version_\d+")
 _DATED_RUN = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_.*")
 _TRAINER_EVENT_TAG = b"args/text_summary"
-_BARE_EVENT_FILE_BYTES = 100
+BARE_EVENT_FILE_BYTES = 100
 
 
 class Strength(IntEnum):
@@ -40,7 +42,13 @@ class Found(Flag):
     """Metrics inside checkpoints."""
     EVENTS = auto()
     LOGS = auto()
-    RAY = auto()
+    EPISODES = auto()
+
+    OWN_RUN = auto()
+    """Its run is never joined with another."""
+
+    SLICE = auto()
+    """An offline W&B log, whose trial depends on the others beside it."""
 
 
 class Sign(NamedTuple):
@@ -53,6 +61,10 @@ class Readers(Protocol):
     """What the readers of metrics can tell about a file."""
 
     def is_metrics(self, path: str) -> bool: ...
+
+    def holds_history(self, root: Path, path: str, stamp: Stamp) -> bool: ...
+
+    def offline_run(self, root: Path, path: str, stamp: Stamp) -> OfflineRun | None: ...
 
 
 @dataclass(frozen=True)
@@ -68,10 +80,13 @@ class TrialFinder:
         """The trial that a directory's entries speak of. `checkpoints` are names in it."""
         entries = listings[directory].entries
         if "params.json" in entries and ("params.pkl" in entries or "result.json" in entries):
-            return Sign(directory, Strength.FRAMEWORK, Found.RAY)
+            return Sign(directory, Strength.FRAMEWORK, Found.OWN_RUN)
         if ".hydra" in entries:
             return Sign(directory, Strength.FRAMEWORK)
-        if metrics := self.metrics_in(directory, listings):
+        if is_slice(directory):
+            has_begun = self._offline_run(directory, listings[directory])
+            return Sign(directory, Strength.METRICS, Found.SLICE) if has_begun else None
+        if metrics := self.metrics_in(directory, listings) or self._histories(directory, entries):
             return self._sign_of_metrics(directory, listings, metrics)
         if _LIGHTNING_VERSION.fullmatch(name_of(directory)) and "hparams.yaml" in entries:
             return Sign(self._holder(directory, listings), Strength.METRICS)
@@ -89,6 +104,41 @@ class TrialFinder:
             if stat.S_ISREG(stamp.mode) and self.readers.is_metrics(join(directory, name))
         ]
 
+    def offline_runs(
+        self, begun: Iterable[str], listings: Mapping[str, Listing]
+    ) -> tuple[list[Sign], list[list[str]]]:
+        """The oldest run in a `wandb` folder is that of the directory above: these are its signs.
+
+        Each further run there is a trial of its own: these are their slices.
+        """
+        signs, further = [], []
+        for folder in sorted(set(map(parent_of, begun))):
+            inside = (join(folder, name) for name in listings[folder].directories)
+            slices = {
+                path: self._offline_run(path, listings[path])
+                for path in inside
+                if is_slice(path) and path in listings
+            }
+            further += group_slices(slices, is_one_job=self.single_run)[1:]
+            above = parent_of(folder) if name_of(folder) == "wandb" else folder
+            signs.append(Sign(self._holder(above, listings), Strength.METRICS, Found.EVENTS))
+        return signs, further
+
+    def _offline_run(self, directory: str, listing: Listing) -> OfflineRun | None:
+        for name in listing.logs:
+            if name.endswith(".wandb") and self.readers.is_metrics(path := join(directory, name)):
+                return self.readers.offline_run(self.root, path, listing.entries[name])
+        return None
+
+    def _histories(self, directory: str, entries: Mapping[str, Stamp]) -> list[str]:
+        return [
+            name
+            for name, stamp in entries.items()
+            if name.endswith(".json")
+            and stat.S_ISREG(stamp.mode)
+            and self.readers.holds_history(self.root, join(directory, name), stamp)
+        ]
+
     def _sign_of_metrics(
         self, directory: str, listings: Mapping[str, Listing], names: list[str]
     ) -> Sign | None:
@@ -103,7 +153,7 @@ class TrialFinder:
                 or any(name.startswith("checkpoint-") for name in listings[above].entries)
             ):
                 return Sign(above, Strength.METRICS, Found.EVENTS)
-            if all(len(start) <= _BARE_EVENT_FILE_BYTES for start in starts):
+            if all(len(start) <= BARE_EVENT_FILE_BYTES for start in starts):
                 return None
         if all(map(_is_event_file, names)):
             # add_scalars and add_hparams open folders below that of their writer.
@@ -112,7 +162,8 @@ class TrialFinder:
             )
             holder = self._holder(next(writers, directory), listings)
             return Sign(holder, Strength.METRICS, Found.EVENTS)
-        return Sign(self._holder(directory, listings), Strength.METRICS)
+        found = Found.EPISODES if all(map(is_monitor, names)) else Found.LOGS
+        return Sign(self._holder(directory, listings), Strength.METRICS, found)
 
     def _holder(self, directory: str, listings: Mapping[str, Listing]) -> str:
         """The directory itself, or the one above if it is only a trial's `logs` or the like."""
@@ -134,6 +185,10 @@ class TrialFinder:
                 return file.read(1024) if _is_event_file(name_of(path)) else b""
         except OSError:
             return b""
+
+
+def is_monitor(name: str) -> bool:
+    return name.lower().endswith("monitor.csv")
 
 
 def _is_event_file(name: str) -> bool:

@@ -28,14 +28,14 @@ class Log:
         self, file: BinaryIO, directory: Path, path: str, reader: Reader, step_key: str | None
     ) -> None:
         self._file = file
-        self._directory = directory
+        self.directory = directory
         self.path = path
         self._reader = reader
         self._step_key = step_key
         self.stamp = Stamp.of(os.fstat(file.fileno()))
 
     def has_writer(self, writers: Writers) -> bool | None:
-        return writers.has_writer(self._directory / self.path, self._file.fileno())
+        return writers.has_writer(self.directory / self.path, self._file.fileno())
 
     def extends(self, bookmark: Bookmark) -> bool:
         """Whether the log still starts with what was read from it."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import time
 from collections import deque
@@ -11,6 +12,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from syncd.base.paths import is_under, parent_of
 from syncd.capture.joining import JoinedTrial
 from syncd.capture.trial import Stamp, Trial
 from syncd.capture.writers import Writers
@@ -18,9 +20,11 @@ from syncd.errors import SyncdError
 from syncd.metrics.identity import content_of, digest
 from syncd.metrics.journal import JournalError
 from syncd.metrics.logs import Log, open_log
+from syncd.metrics.media import Spool
 from syncd.metrics.protocol import Checkpoint, Details
 from syncd.metrics.readers import Catalog, Description, Source, Sources, describe, names
 from syncd.metrics.readers.epochs import Epochs, count_through
+from syncd.metrics.readers.offline import COUNTED
 from syncd.metrics.readers.protocol import Batch, Record
 from syncd.metrics.records import Bookmark, TrialState
 from syncd.metrics.trial_journal import TrialJournal, TrialJournals
@@ -81,6 +85,7 @@ class Tailer:
         self._step_key_checked = False
         self._step_keys: set[str] = set()
         self._fractional: set[str] = set()
+        self._spools: dict[TrialJournal, Spool] = {}
         self._paths: set[str] = set()
         self._omitted: set[str] = set()
         self._exhausted: dict[str, Stamp] = {}
@@ -111,6 +116,7 @@ class Tailer:
             caught_up = self._read(trial, trial_journal, trial_journals, started + _TURN_SECONDS)
         except _OtherTrialError:
             return 0.0
+        description = describe(trial, trial_journal.record.source)
         if trial_journal.record.rows > rows and not (self._announced or description.announced):
             trial_journal.change(announced=None)  # an earlier process said that, of earlier rows
         trial_journal.change(
@@ -206,7 +212,7 @@ class Tailer:
             trial_journal.change(source=sources.choice)
         settling = False
         for found in files:
-            path, reader = found.path, options.catalog.reader(found.path)
+            path, reader = found.path, options.catalog.reader(found.path, found.reader)
             # The journal knows a log by its lineage, if it has one.
             source = dataclasses.replace(found, path=found.lineage or path)
             source = self._keep_apart(source, trial_journal)
@@ -280,16 +286,7 @@ class Tailer:
         self._rewritten_at.pop(path, None)
 
         def journal(batch: Batch, seal: bytes | None) -> None:
-            if batch.records and not trial_journal.bookmarks.get(name, Bookmark()).records:
-                self._check_identity(batch.records[0], path, trial_journals)
-                self._log_step_key(path, batch)
-            if self._options.catalog.is_table(path):
-                self._log_fractions(path, batch)
-                batch = _counted_through(batch, source, trial_journal)
-            written = min(opened.stamp.mtime_ns / 1e9, time.time())
-            trial_journal.add(
-                source, batch, seal=seal, written=written, tidy=self._options.catalog.tidy
-            )
+            self._journal(batch, seal, opened, source, trial_journal, trial_journals)
 
         while True:
             bookmark = trial_journal.bookmarks.get(name, Bookmark())
@@ -302,6 +299,53 @@ class Tailer:
             self._log_skips(path, batch, bookmark)
             if time.monotonic() > deadline:
                 return "more"
+
+    def _journal(
+        self,
+        batch: Batch,
+        seal: bytes | None,
+        opened: Log,
+        source: Source,
+        trial_journal: TrialJournal,
+        trial_journals: TrialJournals,
+    ) -> None:
+        catalog, path = self._options.catalog, opened.path
+        # An anonymous trial is known by its first row with a number, and has no rows before it.
+        numbers = [
+            row for row in batch.records if len(row.values) > len(row.media) + bool(row.media)
+        ]
+        if not (numbers or trial_journal.record.identity):
+            batch = dataclasses.replace(batch, records=())
+        if batch.records and not trial_journal.bookmarks.get(source.path, Bookmark()).records:
+            if numbers:
+                self._check_identity(numbers[0], path, trial_journals)
+            self._log_step_key(path, batch)
+        if catalog.is_table(path):
+            self._log_fractions(path, batch)
+            batch = _counted_through(batch, source, trial_journal)
+        elif batch.step_key == COUNTED and names.is_offline_log(path):
+            batch = _counted_on(batch, source, trial_journal)
+        spool = self._spool(trial_journal) if any(row.media for row in batch.records) else None
+
+        def tidy(record: Record, source: Source) -> Record:
+            tidied = catalog.tidy(record, source)
+            return (
+                spool.attach(tidied, source.prefix, opened.directory)
+                if spool and record.media
+                else tidied
+            )
+
+        written = min(opened.stamp.mtime_ns / 1e9, time.time())
+        trial_journal.add(source, batch, seal=seal, written=written, tidy=tidy)
+
+    def _spool(self, trial_journal: TrialJournal) -> Spool:
+        if trial_journal not in self._spools:
+            path = trial_journal.journal.path
+            name = digest(path.name, trial_journal.record.identity)[:16]
+            self._spools[trial_journal] = Spool(path.parent / "media" / name, self.name)
+        spool = self._spools[trial_journal]
+        trial_journal.change(directory=str(spool.directory))
+        return spool
 
     def _read_tail(
         self,
@@ -404,6 +448,22 @@ def _counted_through(batch: Batch, source: Source, trial_journal: TrialJournal) 
     records, known = count_through(batch.records, epochs.get(name, Epochs()))
     if known.latest:
         trial_journal.change(epochs={**epochs, name: known})
+    return dataclasses.replace(batch, records=records)
+
+
+def _counted_on(batch: Batch, source: Source, trial_journal: TrialJournal) -> Batch:
+    """Number a slice's rows on from those of the slices before it, as a resumed run would."""
+    folder = parent_of(parent_of(source.path))
+    steps = {
+        path: bookmark.step
+        for path, bookmark in trial_journal.bookmarks.items()
+        if bookmark.step is not None and path <= source.path and is_under(path, folder)
+    }
+    numbers = itertools.count(steps[max(steps)] + 1 if steps else 0)
+    records = [
+        row if row.step is None else dataclasses.replace(row, step=next(numbers))
+        for row in batch.records
+    ]
     return dataclasses.replace(batch, records=records)
 
 

@@ -7,7 +7,7 @@ import pytest
 from syncd import testing
 from syncd.base import registry
 from syncd.testing import SampleLog, SampleSave
-from tests.metrics.readers.support import scalar_event
+from tests.metrics.readers.support import scalar_event, wandb_log
 from tests.support.trackers import MlflowProject, WandbProject
 
 POINTS = [(1, 0.75), (2, 0.25)]
@@ -22,7 +22,9 @@ def lines(rows):
 LOGS = {
     "csv": ("metrics.csv", b"\xef\xbb\xbfstep;loss\r\n1;0,75\r\n2;0,25"),
     "huggingface": ("trainer_state.json", json.dumps({"log_history": ROWS}, indent=2).encode()),
+    "json": ("history.json", json.dumps(ROWS, indent=2).encode()),
     "jsonl": ("metrics.jsonl", lines(ROWS)),
+    "offline": ("wandb/offline-run-20260101_100000-a/run-a.wandb", wandb_log(ROWS)),
     "ray": ("result.json", lines(RESULTS)),
     "tensorboard": (
         "events.out.tfevents.1.host",

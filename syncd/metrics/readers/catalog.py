@@ -4,18 +4,31 @@ import contextlib
 import dataclasses
 import fnmatch
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from syncd.base import registry
 from syncd.base.redaction import MASK, is_secret_setting, redact_setting
 from syncd.base.text import decode
 from syncd.capture.joining import JoinedTrial
-from syncd.capture.trial import Trial
+from syncd.capture.offline_runs import OfflineRun
+from syncd.capture.trial import Stamp, Trial
+from syncd.capture.trials import BARE_EVENT_FILE_BYTES
 from syncd.errors import SyncdError, UsageError
-from syncd.metrics.readers import axis, limits, names, sampling, unread
+from syncd.metrics.readers import (
+    axis,
+    history,
+    limits,
+    monitor,
+    names,
+    offline_records,
+    sampling,
+    unread,
+)
 from syncd.metrics.readers.clashes import subjects_that_clash
 from syncd.metrics.readers.csv import CsvReader
 from syncd.metrics.readers.jsonl import JsonLinesReader
@@ -32,7 +45,13 @@ _GUESSING = frozenset({"csv", "jsonl"})
 """These readers only guess whether a file is a log, so the user's word outranks theirs."""
 
 _MAYBE_ROWS = (".json", "progress.txt", "log.txt", "training.log")
-_TRAINER_STATE = "huggingface"
+_TRAINER_STATE, _EVENTS, _OFFLINE, _HISTORY, _MONITOR = (
+    "huggingface",
+    "tensorboard",
+    "offline",
+    "json",
+    "monitor",
+)
 _IN_ANOTHER_FORMAT = "this run is read from {} files; --metrics can name both formats"
 _NO_START = sampling.Start(frozenset(), False, None)
 
@@ -54,6 +73,9 @@ class Source:
 
     lineage: str | None = None
     """Stands for a log that each save writes anew under another path."""
+
+    reader: str | None = None
+    """For a log that only its content shows to be in this format."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,8 +142,19 @@ class Catalog:
         self._ends[path] = request
         return request.offset
 
-    def reader(self, path: str) -> Reader:
-        name = self._claimant(path)
+    def holds_history(self, root: Path, path: str, stamp: Stamp) -> bool:
+        """Whether a file under the root is a log that `is_metrics` cannot know by its name."""
+        if self._globs is not None or not path.lower().endswith(".json"):
+            return False
+        return bool(self._histories(Trial("", root, {path: stamp})))
+
+    def offline_run(self, root: Path, path: str, stamp: Stamp) -> OfflineRun | None:
+        return offline_records.run_of(root / path, stamp)
+
+    def reader(self, path: str, name: str | None = None) -> Reader:
+        if name == _MONITOR:
+            return monitor.MonitorReader()
+        name = name or self._claimant(path)
         return _TextReader() if name is None else self._readers[name]
 
     def sources(
@@ -135,29 +168,22 @@ class Catalog:
         if isinstance(trial, JoinedTrial):
             return self._joined_sources(trial, chosen, anonymous=anonymous, begun=begun)
         if not trial.named and names.is_tracker_copy(f"{trial.name}/"):
-            return None
-        form, step_keys = _parse_choice(chosen)
-        recorded = step_keys if chosen and begun else None
-        claimed: dict[str | None, list[str]] = {}
-        for path in trial.files:
-            if self.is_metrics(path) or self._is_named_from_root(trial, path):
-                claimed.setdefault(self._claimant(path), []).append(path)
-        if self._globs is not None and form in {None, _EVERY_FORMAT}:
-            paths = [p for name in claimed for p in self._select(trial, name, claimed[name])]
-            return self._sources(trial, _EVERY_FORMAT, paths, [], recorded)
-        may_yield = not (chosen or anonymous) and _TRAINER_STATE in claimed
-        for name in self._formats(form):
-            paths = self._select(trial, name, claimed.get(name, []))
-            if paths and not (may_yield and self._is_poorer(trial, name, paths, claimed)):
-                further = self._further(trial, name, paths)
-                return self._sources(trial, form or name, paths, further, recorded)
-        for name in self._formats(form):
-            if further := self._further(trial, name, []):
-                return self._sources(trial, form or name, [], further, recorded)
-        return None
+            logs = {
+                path: stamp for path, stamp in trial.files.items() if names.is_offline_log(path)
+            }
+            trial = dataclasses.replace(trial, files=logs)
+        found = self._in_one_format(trial, chosen, anonymous=anonymous, begun=begun)
+        files = [*found.files] if found else []
+        # Episodes are in no other log, so they go with any format.
+        files += self._monitors(trial, {source.path for source in files})
+        return Sources(found.choice if found else chosen or "csv", files) if files else None
 
     def step_key_of(self, trial: Trial, source: Source) -> str | None:
         """The step of a table, as far as its first rows show."""
+        if source.reader == _HISTORY:
+            return history.step_key_of(trial, source.path, self._step_key)
+        if source.reader == _MONITOR:
+            return monitor.STEP_KEY
         key = source.step_key or self._start(trial, source.path).step_key
         return None if key == axis.ROW_NUMBER else key
 
@@ -174,7 +200,12 @@ class Catalog:
             return
         form = _parse_choice(sources.choice)[0] if sources else None
         read = {source.path for source in sources.files} if sources else set()
-        for path in _worth_a_look(trial.files.keys() - read):
+        in_other_formats = []
+        if form and self._globs is None:
+            offline = self._select(trial, _OFFLINE, [*filter(names.is_offline_log, trial.files)])
+            in_other_formats = sorted({*offline, *self._histories(trial)} - read)
+        yield from ((path, _IN_ANOTHER_FORMAT.format(form)) for path in in_other_formats)
+        for path in _worth_a_look(trial.files.keys() - read - {*in_other_formats}):
             if self._globs is not None and not self.is_metrics(path):
                 continue
             name = self._claimant(path)
@@ -182,14 +213,18 @@ class Catalog:
                 continue  # mostly console output
             start = self._start(trial, path) if name in _GUESSING else _NO_START
             if name in {None, "jsonl"} and not start.has_steps and unread.holds_lists(trial, path):
-                yield path, "it is not JSON Lines but holds lists; write one object a line, or CSV"
+                yield path, "its lists are neither rows nor series; write one object a line, or CSV"
             elif sources and not (start.has_steps or names.is_table(path)):
                 continue  # a summary
             elif why := unread.why_not(
                 path, start, is_missed=not sources or (name == form and not start.keys)
             ):
                 yield path, why
-            elif form in _GUESSING and name != form and self._adds_series(trial, start, read):
+            elif (
+                form in {*_GUESSING, _OFFLINE, _HISTORY}
+                and name != form
+                and self._adds_series(trial, start, read)
+            ):
                 yield path, _IN_ANOTHER_FORMAT.format(form)
 
     def tidy(self, record: Record, source: Source) -> Record:
@@ -199,7 +234,8 @@ class Catalog:
             name = source.prefix + key
             if key == record.step_key:
                 step = value if record.step is None else record.step  # with earlier epochs added
-                values[key] = step if step != value and self.is_table(source.path) else value
+                is_counted = self.is_table(source.path) or names.is_offline_log(source.path)
+                values[key] = step if step != value and is_counted else value
             elif self._excluded and (self._excluded.match(name) or self._excluded.match(key)):
                 continue
             elif isinstance(value, str):
@@ -207,6 +243,57 @@ class Catalog:
             else:
                 values[name] = value
         return dataclasses.replace(record, values=values)
+
+    def _in_one_format(
+        self, trial: Trial, chosen: str | None, *, anonymous: bool, begun: bool
+    ) -> Sources | None:
+        form, step_keys = _parse_choice(chosen)
+        recorded = step_keys if chosen and begun else None
+        claimed: dict[str | None, list[str]] = {}
+        for path in trial.files:
+            if self.is_metrics(path) or self._is_named_from_root(trial, path):
+                claimed.setdefault(self._claimant(path), []).append(path)
+        if self._globs is not None and form in {None, _EVERY_FORMAT}:
+            paths = [p for name in claimed for p in self._select(trial, name, claimed[name])]
+            return self._sources(trial, _EVERY_FORMAT, paths, [], recorded)
+        may_yield = not (chosen or anonymous) and _TRAINER_STATE in claimed
+        formats = [name for name in self._formats(form) if name != _HISTORY]
+        if anonymous:  # the first row of an earlier version's choice must stay the first
+            formats.sort(key=lambda name: name == _OFFLINE)
+        for name in formats:
+            paths = self._select(trial, name, claimed.get(name, []))
+            if name == _EVENTS and not chosen and self._are_bare(trial, paths):
+                continue
+            if paths and not (may_yield and self._is_poorer(trial, name, paths, claimed)):
+                further = self._further(trial, name, paths)
+                return self._sources(trial, form or name, paths, further, recorded)
+        for name in formats:
+            if further := self._further(trial, name, []):
+                return self._sources(trial, form or name, [], further, recorded)
+        histories = self._histories(trial) if form in {None, _HISTORY} else []
+        return self._sources(trial, _HISTORY, histories, [], [])
+
+    def _are_bare(self, trial: Trial, events: list[str]) -> bool:
+        """Whether event files have only their first record, while a history has rows."""
+        sizes = (trial.files[path].size for path in events)
+        return max(sizes, default=math.inf) <= BARE_EVENT_FILE_BYTES and bool(
+            self._histories(trial)
+        )
+
+    def _histories(self, trial: Trial) -> list[str]:
+        reader = history.HistoryReader()
+        paths = [p for p in trial.files if reader.claims(p) and not names.is_tracker_copy(p)]
+        return [
+            *reader.select(trial, [p for p in paths if self._claimant(p) not in self._of_plugins])
+        ]
+
+    def _monitors(self, trial: Trial, read: set[str]) -> list[Source]:
+        paths = filter(monitor.MonitorReader().claims, trial.files if self._globs is None else ())
+        return [
+            Source(path, monitor.prefix(path), reader=_MONITOR)
+            for path in _worth_a_look(set(paths) - read)
+            if self._start(trial, path).keys >= monitor.COLUMNS
+        ]
 
     def _joined_sources(
         self, trial: JoinedTrial, chosen: str | None, *, anonymous: bool, begun: bool
@@ -221,7 +308,7 @@ class Catalog:
                     dataclasses.replace(
                         each,
                         path=folder + each.path,
-                        attempt_group=start + each.attempt_group,
+                        attempt_group="" if each.reader == _MONITOR else start + each.attempt_group,
                         lineage=each.lineage and start + each.lineage,
                     )
                     for each in found.files
@@ -242,7 +329,7 @@ class Catalog:
     def _claimant(self, path: str) -> str | None:
         for name, reader in self._readers.items():
             try:
-                if reader.claims(path):
+                if name != _HISTORY and reader.claims(path):  # that one goes by the content
                     return name
             except Exception:
                 if name not in self._reported:
@@ -259,6 +346,14 @@ class Catalog:
         step_keys: Sequence[str] | None,
     ) -> Sources | None:
         """`further` logs come last and rename no other, so runs that began without them go on."""
+
+        def is_history(path: str) -> bool:
+            if form != _EVERY_FORMAT or not (
+                self.is_table(path) and path.lower().endswith(".json")
+            ):
+                return form == _HISTORY
+            return history.is_one(trial, path)
+
         if step_keys is None:
             tables = filter(self.is_table, [*paths, *further])
             step_keys = sorted({k for p in tables if (k := self._start(trial, p).better_step_key)})
@@ -275,6 +370,8 @@ class Catalog:
 
         def describe(some: list[str], among: list[str]) -> list[Source]:
             def keys_of(path: str) -> frozenset[str]:
+                if is_history(path):
+                    return history.keys_of(trial, path)
                 start = self._start(trial, path)
                 return start.keys - start.counters if path in further else start.keys
 
@@ -287,7 +384,8 @@ class Catalog:
                 group = names.attempt_group(path)
                 is_state = self._claimant(path) == _TRAINER_STATE
                 lineage = f"{prefix}{group}/{names.file_name(path)}" if is_state else None
-                files.append(Source(path, prefix, group, step_key_of(path), lineage))
+                reader = _HISTORY if is_history(path) else None
+                files.append(Source(path, prefix, group, step_key_of(path), lineage, reader))
             return _oldest_first(files)
 
         files = describe(paths, paths) + describe(further, [*paths, *further])
@@ -326,7 +424,7 @@ class Catalog:
         """Whether a log is more than a copy, in another format, of those that are read."""
         if not (start.keys and (start.has_steps or start.better_step_key)):
             return False
-        others = [self._start(trial, path).keys for path in read]
+        others = [self._start(trial, path).keys or history.keys_of(trial, path) for path in read]
         return any(others) and all(map(start.keys.isdisjoint, others))
 
     def _is_named_from_root(self, trial: Trial, path: str) -> bool:

@@ -8,9 +8,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
+from syncd.base.redaction import redact_setting
 from syncd.capture.joining import JoinedTrial
 from syncd.capture.trial import Stamp, Trial
-from syncd.metrics.readers import huggingface, names, ray, ray_state, tensorboard
+from syncd.metrics.readers import (
+    huggingface,
+    names,
+    offline,
+    offline_records,
+    ray,
+    ray_state,
+    tensorboard,
+)
 from syncd.metrics.readers.config import Config, flat_config, read_json, read_yaml
 from syncd.metrics.readers.protocol import Value
 from syncd.metrics.readers.stat_cache import cached_by_stat
@@ -65,10 +74,38 @@ class Description:
     """What the trainer's own callback says, which outranks `state`."""
 
 
-def describe(trial: Trial) -> Description:
-    """Reads only files whose stamps changed. One that is torn counts as it last was when whole."""
+def describe(trial: Trial, chosen: str | None = None) -> Description:
+    """Reads only files whose stamps changed. One that is torn counts as it last was when whole.
+
+    `chosen` is the source of the trial's rows, once it has one.
+    """
     if isinstance(trial, JoinedTrial):
-        return _describe_joined(trial)
+        return _describe_joined(trial, chosen)
+    return _with_offline_runs(_describe(trial), trial, chosen)
+
+
+def _with_offline_runs(known: Description, trial: Trial, chosen: str | None) -> Description:
+    logs = offline.OfflineReader().select(trial, sorted(filter(names.is_offline_log, trial.files)))
+    runs = [
+        run for p in logs if (run := offline_records.latest(trial.directory / p, trial.files[p]))
+    ]
+    if not runs or known.trial_id:
+        return known
+    config = {key: value for run in runs for key, value in run.config.items()} | known.config
+    if chosen not in {None, "offline"}:  # a run that has begun on other logs keeps its labels
+        return replace(known, config=config)
+    first, code = runs[0], runs[-1].exit_code
+    return Description(
+        config,
+        name=first.name or known.name,
+        group=first.group or known.group,
+        tags=first.tags or known.tags,
+        notes=first.notes and redact_setting(first.notes),
+        state=None if code is None else "failed" if code else "finished",
+    )
+
+
+def _describe(trial: Trial) -> Description:
     if told := ray.told(trial):
         return Description(
             told.config,
@@ -99,11 +136,11 @@ def describe(trial: Trial) -> Description:
     )
 
 
-def _describe_joined(trial: JoinedTrial) -> Description:
+def _describe_joined(trial: JoinedTrial, chosen: str | None) -> Description:
     """The labels are those of the first folder, whose run it is. The settings are the newest."""
     parts = [part for _, part in trial.parts()]
     whole = Trial(trial.name, trial.directory, trial.files, is_kept_above=trial.is_kept_above)
-    described = [describe(each) for each in (whole, *parts)]
+    described = [describe(each, chosen) for each in (whole, *parts)]
     first = described[1]
     return replace(
         first,

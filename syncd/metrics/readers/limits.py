@@ -10,9 +10,14 @@ DEPTH = 64
 VALUES = 50_000
 KEY_LENGTH = 1000
 TEXT_LENGTH = 4096
+SHOWN_TEXT_BYTES = 64 * 1024
 QUOTED_LINES = 100
 CONFIG_BYTES = MIB
 RAY_STATE_BYTES = 128 * MIB
+
+MEDIA_FILES = 1000
+MEDIA_BYTES = 256 * MIB
+"""Of the images and texts in a trial's logs, so many and so much are sent."""
 
 DATA_TABLES = 200
 """Of a trial's tables that are named as examples, this many are checked for being logs."""

@@ -2,6 +2,8 @@
 
 import re
 
+from syncd.capture.offline_runs import is_slice
+
 _TRACKER_FOLDERS = frozenset({"wandb", "mlruns", "mlartifacts"})
 _DATA_FOLDER = re.compile(r"data|datasets?|predictions?|preds|samples|generations|completions")
 _DATA_NAME = re.compile(
@@ -41,7 +43,13 @@ def file_name(path: str) -> str:
 
 def is_tracker_copy(path: str) -> bool:
     """Whether a tracker's SDK wrote this file, and so has its rows already."""
-    return not _TRACKER_FOLDERS.isdisjoint(path.split("/")[:-1])
+    return not _TRACKER_FOLDERS.isdisjoint(path.split("/")[:-1]) and not is_offline_log(path)
+
+
+def is_offline_log(path: str) -> bool:
+    """Whether a file may be W&B's log of an offline run. Its folder may be the trial itself."""
+    folder, _, name = path.rpartition("/")
+    return name.endswith(".wandb") and (not folder or is_slice(folder))
 
 
 def is_in_checkpoint(path: str) -> bool:
@@ -67,9 +75,16 @@ def is_named_as_data(path: str) -> bool:
     return in_data_folder or bool(_DATA_NAME.search(name))
 
 
+def is_named_as_examples(path: str) -> bool:
+    """The same, for a JSON file."""
+    return is_named_as_data(f"{path.rpartition('.')[0]}.jsonl")
+
+
 def prefix(path: str) -> str:
     """What goes before the keys of a file. Row ids depend on it, so it can never change."""
     *folders, name = path.split("/")
+    if is_offline_log(path):
+        folders, name = [folder for folder in folders[:-1] if folder != "wandb"], ""
     parts = [
         folder
         for folder, child in zip(folders, [*folders[1:], ""], strict=False)
@@ -91,7 +106,7 @@ def subject(path: str) -> str:
     Copies, rotated parts and the logs of later starts have the same. It can never change.
     """
     name = file_name(path).lower()
-    if "tfevents" in name:
+    if "tfevents" in name or is_offline_log(path):
         return ""
     stem = _TIME_OR_HASH.sub("", name.rpartition(".")[0] or name)
     words = _WORD.findall(_APART_IN_NAME.sub("", stem))
@@ -100,7 +115,9 @@ def subject(path: str) -> str:
 
 def attempt_group(path: str) -> str:
     """The folders of a path that a trainer makes anew at each start."""
-    return "/".join(filter(_ATTEMPT_FOLDER.fullmatch, path.split("/")[:-1]))
+    folders = path.split("/")[:-1]
+    own = folders[-1:] if is_offline_log(path) else []
+    return "/".join([*filter(_ATTEMPT_FOLDER.fullmatch, folders), *own])
 
 
 def natural_order(path: str) -> list[str | int]:

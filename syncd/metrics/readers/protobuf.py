@@ -1,4 +1,4 @@
-"""Just enough of the protobuf wire format to read TensorBoard's messages."""
+"""Just enough of the protobuf wire format to read the messages of TensorBoard and W&B."""
 
 import struct
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from syncd.metrics.readers.values import BrokenRecordError
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
-_MALFORMED = "it is not a TensorBoard event"
+_MALFORMED = "it is not a protobuf message"
 
 
 class Message:
@@ -37,6 +37,12 @@ class Message:
     def string(self, field: int) -> str:
         return self.data(field).decode(errors="replace")
 
+    def repeated(self, field: int) -> list[bytes]:
+        return [data for data in self._fields.get(field, []) if isinstance(data, bytes)]
+
+    def strings(self, field: int) -> list[str]:
+        return [data.decode(errors="replace") for data in self.repeated(field)]
+
     def fixed(self, field: int, code: str) -> int | float | None:
         """A field that is exactly one number with this `struct` code."""
         data = self.data(field)
@@ -49,7 +55,7 @@ class Message:
         return Message(self.data(field))
 
     def messages(self, field: int) -> Iterator["Message"]:
-        return (Message(data) for data in self._fields.get(field, []) if isinstance(data, bytes))
+        return map(Message, self.repeated(field))
 
 
 def _fields(data: bytes) -> Iterator[tuple[int, int | bytes]]:

@@ -2,11 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import BinaryIO, Protocol, runtime_checkable
+from typing import BinaryIO, Literal, Protocol, runtime_checkable
 
 from syncd.capture.trial import Trial
 
 Value = bool | int | float | str
+
+
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    """An image or the like that a log holds or names."""
+
+    kind: Literal["image", "html"]
+    suffix: str
+
+    content: bytes | str
+    """The bytes, or the path of their file under the trial's directory."""
+
+    caption: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +40,9 @@ class Record:
 
     step_key: str | None = field(default=None, compare=False)
     """The name of the step among the values. It is never prefixed or excluded."""
+
+    media: Mapping[str, Sequence[Attachment]] = field(default_factory=dict, compare=False)
+    """What some of the values stand for. Only the built-in readers have any."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,11 @@
-"""TensorBoard event files. Each event with scalars is one row.
+"""TensorBoard event files. Each event with scalars is one row, and so is one with images or text.
 
 Events of one step are not merged: no mark says that a step is complete, so the merged row would
 depend on where the file was cut.
 """
 
+import hashlib
+import html
 import re
 import struct
 from collections.abc import Iterator, Sequence
@@ -12,15 +14,18 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from syncd.base.redaction import redact_setting
 from syncd.capture.logs import reader_of
 from syncd.capture.trial import Trial
 from syncd.metrics.readers import limits, names, tfrecord
 from syncd.metrics.readers.protobuf import Message
-from syncd.metrics.readers.protocol import Batch, ReadRequest, Record, Skipped, Value
+from syncd.metrics.readers.protocol import Attachment, Batch, ReadRequest, Record, Skipped, Value
 from syncd.metrics.readers.values import BrokenRecordError, as_time, number, parse_object, text
 
 _STEP_KEY = "step"
 _TRAINER_ARGUMENTS = "args/text_summary"  # Hugging Face's only copy of them that is not a pickle.
+_MODEL_CONFIG = "model_config/text_summary"
+_IMAGE_SUFFIXES = {b"\x89PNG": ".png", b"\xff\xd8\xff": ".jpg", b"GIF8": ".gif"}
 _CONFIG_TAGS = re.compile(f"_hparams_/session_start_info|{_TRAINER_ARGUMENTS}".encode())
 
 # Field numbers, from TensorBoard's event.proto, summary.proto, tensor.proto and plugin_data.proto.
@@ -28,6 +33,7 @@ _EVENT_TIME, _EVENT_STEP, _EVENT_SUMMARY, _EVENT_SESSION_LOG = 1, 2, 5, 7
 _SESSION_STATUS, _SESSION_STARTED = 1, 1
 _SUMMARY_VALUE = 1
 _VALUE_TAG, _VALUE_SIMPLE, _VALUE_TENSOR, _VALUE_METADATA = 1, 2, 8, 9
+_VALUE_IMAGE, _IMAGE_ENCODED = 4, 4
 _METADATA_PLUGIN, _PLUGIN_NAME, _PLUGIN_CONTENT = 1, 1, 2
 _TENSOR_TYPE, _TENSOR_SHAPE, _TENSOR_CONTENT, _TENSOR_STRING, _TENSOR_HALVES = 1, 2, 4, 8, 13
 _SHAPE_DIMENSION, _DIMENSION_SIZE = 2, 1
@@ -94,17 +100,51 @@ def _records(frame: tfrecord.Frame, place: _Place) -> list[Record]:
     if event.message(_EVENT_SESSION_LOG).integer(_SESSION_STATUS) == _SESSION_STARTED:
         place.restarted = place.has_rows or step > 0
     values: dict[str, Value] = {}
+    hashes: dict[str, Value] = {}
+    media: dict[str, list[Attachment]] = {}
     for value in event.message(_EVENT_SUMMARY).messages(_SUMMARY_VALUE):
         tag, scalar = value.string(_VALUE_TAG)[: limits.KEY_LENGTH], _scalar(value)
         # Lightning logs this placeholder so that TensorBoard shows the hyperparameters.
         if tag and scalar is not None and (tag, scalar) != ("hp_metric", -1):
             values[f"{tag}.1" if tag == _STEP_KEY else text(tag)] = number(scalar)
-    if not values:
-        return []
-    time = as_time(event.fixed(_EVENT_TIME, "d"))
-    record = Record({_STEP_KEY: step, **values}, step, time, place.restarted, _STEP_KEY)
-    place.has_rows, place.restarted = True, False
-    return [record]
+        elif tag not in {"", _TRAINER_ARGUMENTS, _MODEL_CONFIG} and (found := _attachments(value)):
+            key = text(tag).removesuffix("/text_summary")
+            key = f"{key}.1" if key == _STEP_KEY else key
+            hashes[key], media[key] = _hash(value), found
+    time, records = as_time(event.fixed(_EVENT_TIME, "d")), []
+    # Media get a row of their own, so that rows of scalars have the ids that they always had.
+    for row, attached in (values, {}), (hashes, media):
+        if row:
+            records.append(
+                Record({_STEP_KEY: step, **row}, step, time, place.restarted, _STEP_KEY, attached)
+            )
+            place.has_rows, place.restarted = True, False
+    return records
+
+
+def _attachments(value: Message) -> list[Attachment]:
+    strings = value.message(_VALUE_TENSOR).repeated(_TENSOR_STRING)
+    plugin = _plugin(value).string(_PLUGIN_NAME)
+    # Only a tag's first value need name its plugin.
+    images = [
+        Attachment("image", suffix, data)
+        for data in (value.message(_VALUE_IMAGE).data(_IMAGE_ENCODED), *strings)
+        for start, suffix in _IMAGE_SUFFIXES.items()
+        if data.startswith(start) and plugin in {"", "images"}
+    ]
+    if images or not strings or plugin not in {"", "text"}:
+        return images
+    words = b"\n".join(strings)[: limits.SHOWN_TEXT_BYTES].decode(errors="replace")
+    shown = html.escape(redact_setting(words), quote=False)
+    page = f'<meta charset="utf-8"><pre style="white-space: pre-wrap">{shown}</pre>'
+    return [Attachment("html", ".html", page.encode())]
+
+
+def _hash(value: Message) -> str:
+    """Stands for media in a row's id, so it is of the file's bytes, before any masking."""
+    return (
+        f"media:{hashlib.sha256(value.data(_VALUE_IMAGE) + value.data(_VALUE_TENSOR)).hexdigest()}"
+    )
 
 
 def _scalar(value: Message) -> int | float | None:

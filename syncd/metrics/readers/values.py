@@ -31,6 +31,7 @@ _STEP_RANKS = {key: rank for rank, key in enumerate(STEP_KEYS)}
 _STEP_FOLDERS = ("", "time", "train", "trainer")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NUMBER = re.compile(r"NaN|-?(Infinity|(0|[1-9][0-9]{0,18})(\.[0-9]+)?([eE][+-][0-9]+)?)")
+_DECODER = json.JSONDecoder(strict=False)
 _TOO_DEEP = f"it is nested more than {limits.DEPTH} levels deep"
 
 
@@ -54,10 +55,10 @@ def text(value: str) -> str:
     return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
 
 
-def parse_object(source: str) -> dict[str, Any]:
-    """A JSON object, with the bare `NaN` and `Infinity` that Python writes."""
+def parse_json(source: str) -> Any:
+    """With the bare `NaN` and `Infinity` that Python writes."""
     try:
-        parsed = json.loads(source, strict=False)
+        return _DECODER.decode(source)
     except RecursionError:
         raise BrokenRecordError(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
@@ -67,13 +68,19 @@ def parse_object(source: str) -> dict[str, Any]:
         ) from None
     except ValueError:
         raise BrokenRecordError("it holds a number with thousands of digits") from None
-    if not isinstance(parsed, dict):
+
+
+def parse_object(source: str) -> dict[str, Any]:
+    if not isinstance(parsed := parse_json(source), dict):
         raise BrokenRecordError("it is not a JSON object")
     return parsed
 
 
-def leaves(tree: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    """Whatever is not a mapping in nested mappings, with the keys joined by `/`."""
+def leaves(tree: Mapping[Any, Any], stop_at: str | None = None) -> Iterator[tuple[str, Any]]:
+    """Whatever is not a mapping in nested mappings, with the keys joined by `/`.
+
+    A mapping that has the key `stop_at` is a leaf too.
+    """
     stack = [("", iter(tree.items()))]
     visited = 0
     while stack:
@@ -85,7 +92,7 @@ def leaves(tree: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
                 raise BrokenRecordError(f"it has more than {limits.VALUES} values")
             if len(name) > limits.KEY_LENGTH:
                 raise BrokenRecordError(f"a key is longer than {limits.KEY_LENGTH} characters")
-            if isinstance(value, dict):
+            if isinstance(value, dict) and not (stop_at and stop_at in value):
                 if len(stack) == limits.DEPTH:
                     raise BrokenRecordError(_TOO_DEEP)
                 stack.append((f"{name}/", iter(value.items())))
@@ -95,7 +102,7 @@ def leaves(tree: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
             stack.pop()
 
 
-def flatten(tree: Mapping[str, Any]) -> dict[str, Value]:
+def flatten(tree: Mapping[Any, Any]) -> dict[str, Value]:
     """The values of a row. Nulls, empty strings and lists are left out; `"0.5"` is a number."""
     values: dict[str, Value] = {}
     for name, value in leaves(tree):

@@ -1,5 +1,7 @@
 import io
+import json
 import struct
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +19,7 @@ class Reading:
 
     path: str
     step_key: str | None = None
+    reader: str | None = None
     records: list = field(default_factory=list)
     skipped: list = field(default_factory=list)
     offset: int = 0
@@ -24,7 +27,7 @@ class Reading:
     batches: int = 0
 
     def read(self, data, *, closed=True):
-        file, reader = io.BytesIO(data), CATALOG.reader(self.path)
+        file, reader = io.BytesIO(data), CATALOG.reader(self.path, self.reader)
         while True:
             request = ReadRequest(self.path, self.offset, self.memo, self.step_key, closed)
             batch = reader.read(file, request)
@@ -87,3 +90,20 @@ def scalar_event(step, tag="loss", value=0.5):
     summary = b"\x0a" + bytes([len(entry)]) + entry
     time = b"\x09" + struct.pack("<d", 1.7e9)
     return frame(time + bytes([0x10, step, 0x2A, len(summary)]) + summary)
+
+
+def wandb_log(rows, *, steps=None, **config):
+    """A short offline log, with the SDK's own messages. `steps` were given to `log`."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    def items(values):
+        return [{"key": key, "value_json": json.dumps(value)} for key, value in values.items()]
+
+    records = [Record(run={"config": {"update": items(config)}})]
+    if steps:
+        records.append(Record(telemetry={"feature": {"set_step_log": True}}))
+    for step, row in zip(steps or range(len(rows)), rows, strict=True):
+        records.append(Record(history={"item": items(row), "step": {"num": step}}))
+    whole = (b"\1" + record.SerializeToString() for record in records)
+    framed = (struct.pack("<IH", zlib.crc32(data), len(data) - 1) + data for data in whole)
+    return b":W&B\xe1\xbe\0" + b"".join(framed)

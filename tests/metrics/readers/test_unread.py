@@ -17,10 +17,8 @@ def unread(trial):
 @pytest.mark.parametrize(
     ("path", "content", "why"),
     [
-        ("metrics.json", json.dumps({"r": {"steps": [1], "values": [0.5]}}, indent=2), "lists"),
-        ("metrics.json", json.dumps([{"epoch": 1, "loss": 1}]), "lists"),
-        ("history.json", json.dumps({"loss": [1, 0.5]}), "lists"),
-        ("0.monitor.csv", '#{"t_start": 1.0, "env_id": "Toy"}\nr,l,t\n3.0,3,0.1\n', "no step"),
+        ("history.json", json.dumps({"loss": [[1, 0.5], [2, 0.25]]}), "neither rows nor series"),
+        ("gpu_monitor.csv", "used,free\n3.0,3\n", "no step"),
         ("rollouts.csv", TABLE, "suggests examples"),
         ("data/run.csv", TABLE, "suggests examples"),
     ],
@@ -34,6 +32,11 @@ def test_what_looks_like_metrics_and_is_not_read_is_named(tmp_path, beside, path
 def test_a_log_in_another_format_is_named_unless_it_is_a_copy(tmp_path):
     files = {"a.jsonl": '{"step": 1, "loss": 2}\n', "a.csv": TABLE, "b.csv": "step,acc\n1,2\n"}
     assert list(unread(write(tmp_path, files))) == ["b.csv"]
+
+
+def test_a_history_beside_another_log_is_named(tmp_path):
+    found = unread(write(tmp_path, {"train.csv": TABLE, "history.json": '{"acc": [1, 2]}'}))
+    assert "read from csv files" in found["history.json"]
 
 
 def test_other_files_draw_no_warning(tmp_path):
