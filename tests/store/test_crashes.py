@@ -1,6 +1,7 @@
 """Stop before and after each store call, and lose each reply. Nothing may be lost or stuck."""
 
 import itertools
+import json
 import shutil
 import signal
 import subprocess
@@ -15,7 +16,9 @@ from tests.store.helpers import (
     HOUR,
     SMALL,
     change_of,
+    coding_writer,
     contents,
+    extents_of,
     files_under,
     ids,
     let_pass,
@@ -24,11 +27,13 @@ from tests.store.helpers import (
     save,
     spied,
 )
+from tests.store.test_format import GOLDEN
+from tests.support.tensors import weights
 
 IN_ORDER = replace(SMALL, concurrency=1)
 SECRET = noise(50, 9)
-OLD = {"t/c/shard": noise(5000, 1), "t/c/meta": b"1", "t/latest": b"1", "t/.env": SECRET}
-NEW = {**OLD, "t/c/shard": noise(5000, 2), "t/c/meta": b"2", "t/latest": b"2"}
+OLD = {"t/c/shard": weights(5000, 1), "t/c/meta": b"1", "t/latest": b"1", "t/.env": SECRET}
+NEW = {**OLD, "t/c/shard": weights(5000, 2), "t/c/meta": b"2", "t/latest": b"2"}
 CHECKPOINT = {"t/c": Checkpoint("generic")}
 
 
@@ -37,7 +42,7 @@ class Killed(BaseException):
 
 
 def commit(store, place):
-    writer = store.writer("a", state_dir=place / "state")
+    writer = coding_writer(store, place / "state")
     assert not writer.commit([change_of(writer, "t", NEW, checkpoints=CHECKPOINT)]).rejected
 
 
@@ -52,19 +57,35 @@ def purge(store, place):
         assert "purged all the same" in str(error)  # noqa: PT017
 
 
+def upgrade(store, place):
+    store.upgrade()
+
+
 def restore_over(store, place):
     restore(store, place / "target", force=True)
 
 
 def lived_in(place):
-    """A store with something for each step of prune: old snapshots, trash, a mostly dead pack."""
+    """A store with something for each step of prune: old snapshots, trash, a mostly dead pack.
+
+    Its shard is a delta from a version that only an old snapshot has.
+    """
     with Store(place / "store", limits=IN_ORDER) as store:
-        writer = store.writer("a")
-        save(writer, {"t/c/shard": noise(4096, 3)})
-        save(writer, {**OLD, "t/dead": noise(2000, 4), "t/c/shard": noise(4096, 5)})
+        writer = coding_writer(store, place / "state")
+        save(writer, {"t/c/other": noise(4096, 3)})
+        first = {**OLD, "t/dead": noise(2000, 4), "t/c/shard": weights(5000)[:4096]}
+        save(writer, first, delete=["t/c/other"])
         store.prune(Retention(keep=1))
         save(writer, OLD, delete=["t/dead"], checkpoints=CHECKPOINT)
+        assert extents_of(store.snapshot(), "t/c/shard")[0].base
         let_pass(store, 2 * HOUR)
+
+
+def of_format_1(place):
+    (place / "store").mkdir()
+    shutil.copy(GOLDEN / "format.json", place / "store")
+    with Store(place / "store", limits=IN_ORDER) as store:
+        save(coding_writer(store, place / "state"), OLD, checkpoints=CHECKPOINT)
 
 
 def inject(spy, fault, number):
@@ -90,6 +111,8 @@ def inject(spy, fault, number):
         ("lived in", prune),
         ("lived in", purge),
         ("lived in", restore_over),
+        ("format 1", upgrade),
+        ("format 1", commit),
     ],
 )
 def test_crash_matrix(tmp_path, monkeypatch, start, job, fault):
@@ -97,7 +120,9 @@ def test_crash_matrix(tmp_path, monkeypatch, start, job, fault):
     if start == "folding":
         monkeypatch.setattr("syncd.store.history._MOST_RECENT_ROWS", 0)
     (template := tmp_path / "template").mkdir()
-    if start != "empty":
+    if start == "format 1":
+        of_format_1(template)
+    elif start != "empty":
         lived_in(template)
     clean = {path: data for path, data in OLD.items() if path != "t/.env"}
     wanted = {commit: NEW, purge: clean}.get(job, OLD)
@@ -133,7 +158,13 @@ def check(place, states, may_be_empty=False):
 
 def check_finished(job, place, start):
     store = Store(place / "store", limits=IN_ORDER)
-    if job is commit:
+    if start == "format 1":
+        version = 2 if job is upgrade else 1
+        assert ids(store) == [1, 2]
+        assert json.loads((place / "store/format.json").read_text())["version"] == version
+        assert store.snapshot().manifest.version == version
+        assert not any(extent.width for extent in extents_of(store.snapshot(), "t/c/shard"))
+    elif job is commit:
         assert ids(store) == ([1] if start == "empty" else [2, 3, 4])
     elif job is purge:
         assert SECRET not in b"".join(files_under(place / "store").values())
