@@ -9,6 +9,7 @@ import time
 import fsspec
 
 from tests.soak.lives import Training
+from tests.support.command import syncd
 
 _DISK = "256m"
 _ROOM = 8 << 20
@@ -35,7 +36,7 @@ class HardPressed(Training):
         self.disk, self.can_fill = disk, can_fill
 
     def _disturb(self, syncing):
-        hardships = [self._put_the_store_back, *[self._fill_the_disk] * self.can_fill]
+        hardships = [self._put_the_store_back, self._purge, *[self._fill_the_disk] * self.can_fill]
         if self.chance.random() < 0.5:
             super()._disturb(syncing)
         else:
@@ -54,6 +55,14 @@ class HardPressed(Training):
         files.pipe(backup)
         self.judge.safe_step = 0
         self._heal()
+        self.judge.check_progress()
+
+    def _purge(self):
+        """Under a live daemon. It also rewrites each delta whose base has been pruned."""
+        self.judge.check_progress()
+        self.events["purge"] += 1
+        syncd("forget", self.store, f"{self.name}/progress.json", "--purge")
+        self.judge.check_newest_snapshot()
         self.judge.check_progress()
 
     def _fill_the_disk(self):

@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from syncd import Store, SyncdError, restore
+from syncd.store import File
 from tests.soak.trainers import OWN_NAMES
 from tests.support.command import syncd
 
@@ -30,7 +31,9 @@ class Judge:
 
     def __init__(self, name, style, place, store, project):
         self.name, self.style, self.store, self.project = name, style, store, project
-        self.life = self.safe_step = self.megabytes = self.snapshots_checked = 0
+        self.life = self.safe_step = self.megabytes = self.snapshots_with_deltas = (
+            self.snapshots_checked
+        ) = 0
         self.broken = []
         self.audit = place / "audit"
         """Where the trainers note each row before they log it."""
@@ -123,6 +126,7 @@ class Judge:
                 if not store.snapshots() or not store.snapshot(number).lookup(self.name):
                     return 0, []
                 restore(store, self._copy, snapshot=number, path=self.name, strip=True)
+                self.snapshots_with_deltas += _has_deltas(store.snapshot(number), self.name)
             except SyncdError as error:
                 is_pruned = number and number not in [kept.id for kept in store.snapshots()]
                 self.expect(1, is_pruned, f"a snapshot cannot be restored: {error}")
@@ -156,3 +160,8 @@ class Judge:
 def _is_expected(path, root):
     is_set_aside = os.path.relpath(path, root).startswith(".syncd-aside")
     return is_set_aside or OWN_NAMES.fullmatch(path.name)
+
+
+def _has_deltas(snapshot, path):
+    files = (entry for _, entry in snapshot.walk(path) if isinstance(entry, File))
+    return any(extent.base for file in files for extent in file.content.extents)

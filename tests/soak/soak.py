@@ -109,7 +109,8 @@ def report(trainings, snapshots):
         rows = sum(len(run.rows) for run in training.project.runs())
         print(
             f"{training.name}: {judge.life} lives, {judge.safe_step} steps, {rows} rows; "
-            f"{judge.snapshots_checked} snapshots restored and read; "
+            f"{judge.snapshots_checked} snapshots restored and read, "
+            f"{judge.snapshots_with_deltas} with deltas; "
             f"daemon at most {judge.megabytes} MB; "
             f"slowest exit {training.slowest_exit:.1f} s of {GRACE}"
         )

@@ -16,6 +16,7 @@ import zipfile
 from pathlib import Path
 
 from tests.run import trainer
+from tests.support.tensors import weights
 
 SIZE = 700_000
 SAVE_EVERY = 15
@@ -35,6 +36,8 @@ class Rotating:
         return [(row["step"], row["loss"]) for row in map(json.loads, _lines(root / self.log))]
 
     def save(self, root, step):
+        (checkpoint := root / f"checkpoint-{step}").mkdir(exist_ok=True)
+        (checkpoint / "floats.bin").write_bytes(floats(step))
         trainer.save(root, step, SIZE, pause=0.1)
         for old in self.checkpoints(root)[:-2]:
             shutil.rmtree(old)
@@ -43,7 +46,9 @@ class Rotating:
         return sorted(root.glob("checkpoint-*"), key=lambda path: int(path.name.split("-")[1]))
 
     def load(self, checkpoint):
-        return trainer.load(checkpoint)
+        step = trainer.load(checkpoint)
+        assert Path(checkpoint, "floats.bin").read_bytes() == floats(step)
+        return step
 
 
 class Overwriting:
@@ -61,6 +66,7 @@ class Overwriting:
             archive.writestr("step", str(step))
             time.sleep(0.2)
             archive.writestr("weights", trainer.weights(step, "last.pt", SIZE))
+            archive.writestr("floats", floats(step))
 
     def checkpoints(self, root):
         return list(root.glob("last.pt"))
@@ -69,10 +75,16 @@ class Overwriting:
         with zipfile.ZipFile(checkpoint) as archive:
             step = int(archive.read("step"))
             assert archive.read("weights") == trainer.weights(step, "last.pt", SIZE)
+            assert archive.read("floats") == floats(step)
         return step
 
 
 STYLES = {"rotating": Rotating(), "overwriting": Overwriting()}
+
+
+def floats(step):
+    """They drift, so most saves are deltas, and now and then one is a new base."""
+    return weights(200_000, step)
 
 
 def _lines(path):
