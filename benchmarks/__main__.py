@@ -1,6 +1,6 @@
 """Measure syncd beside s5cmd, rclone, restic and pyarrow, against a real MinIO on loopback.
 
-It needs Linux, openssl, the tools that `make bench` installs, and 22 GB of disk under TMPDIR.
+It needs Linux, openssl, what `make bench` puts in .tools, and 22 GB of disk under TMPDIR.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import daemons, lab, report, scale, trackers, transfers
+from benchmarks import daemons, lab, report, scale, targets, tensors, trackers, transfers
 from benchmarks.tools import TOOLS, Syncd
 
 
@@ -25,13 +25,17 @@ class Row(NamedTuple):
     repeats: int = 1
     delay: float = 0
     tls: bool = False
+    rate: float | None = None
 
 
 _PAIRED = ("syncd", "s5cmd", "restic")
+_COPIERS = (*_PAIRED, "rclone")
 ROWS = {
     "help": Row(transfers.start_up, repeats=9),
     "checkpoint": Row(transfers.checkpoint, (*TOOLS,), repeats=3),
-    "small": Row(transfers.small_files, (*TOOLS,), repeats=5),
+    "tensors": Row(tensors.saves, _COPIERS),
+    "link": Row(tensors.saves, _COPIERS, rate=targets.LINK),
+    "small": Row(transfers.small_files_and_a_pass, (*TOOLS,), repeats=5),
     "distant": Row(transfers.uploads, _PAIRED, repeats=3, delay=0.03),
     "tls": Row(transfers.uploads, _PAIRED, repeats=3, tls=True),
     "large": Row(transfers.large_checkpoint),
@@ -52,7 +56,7 @@ ROWS = {
 
 def main():
     options, started = _parse(), time.monotonic()
-    waiting, failed = deque(options.rows or ROWS), []
+    waiting, failed, results = deque(options.rows or ROWS), [], {}
 
     def run_rows(seconds=float("inf")):
         """Also called by `sweep`, whose daemon has nothing to do for minutes."""
@@ -71,10 +75,12 @@ def main():
                 traceback.print_exc()
                 failed.append(name)
                 result = None
+            results[name] = result
             if options.save:
                 report.save(name, result)
 
     run_rows()
+    print(*targets.verdicts(results), sep="\n")
     print(f"took {(time.monotonic() - started) / 60:.1f} minutes")
     if failed:
         sys.exit(f"these rows failed: {' '.join(failed)}")
@@ -101,7 +107,7 @@ def _measure(row):
     started, load = time.monotonic(), os.getloadavg()[0]
     with (
         tempfile.TemporaryDirectory(prefix="syncd-bench-") as directory,
-        lab.open_lab(Path(directory), delay=row.delay, tls=row.tls) as place,
+        lab.open_lab(Path(directory), delay=row.delay, rate=row.rate, tls=row.tls) as place,
     ):
         (empty := place.directory / "empty").mkdir()
         place.run(*Syncd(place, "warm").store(empty))  # compiles the bytecode, as installing does

@@ -4,7 +4,7 @@ _PANELS = (
     ("Store 1 GiB", "checkpoint", "store"),
     ("Restore 1 GiB", "checkpoint", "restore"),
     ("Store 5,000 files of 4 KiB", "small", "small"),
-    ("Store the next 1 GiB, 10% changed", "checkpoint", "next"),
+    ("Store the next bf16 save and Adam at 50 MB/s", "link", "bf16 later"),
 )
 _WIDTH, _HEIGHT, _LABEL, _LONGEST_BAR, _STEP = 380, 160, 76, 240, 22
 

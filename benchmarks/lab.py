@@ -22,6 +22,8 @@ from tests.support.waiting import free_port, running_server
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 BUCKET = "bench"
 TOOLS = Path(__file__).parents[1] / ".tools/bench"
+CHECKPOINTS = TOOLS.with_name("checkpoints")
+"""What train.py has written."""
 
 _USER, _PASSWORD = "labuser", "labsecret123"
 # A child inherits its parent's peak memory, so a small process starts the one that is measured.
@@ -110,7 +112,7 @@ class Lab:
 
 
 @contextlib.contextmanager
-def open_lab(directory, *, delay=0.0, tls=False):
+def open_lab(directory, *, delay=0.0, rate=None, tls=False):
     port, certificates = free_port(), directory / "certificates"
     (directory / "minio" / BUCKET).mkdir(parents=True)
     certificates.mkdir()
@@ -127,7 +129,7 @@ def open_lab(directory, *, delay=0.0, tls=False):
     with contextlib.ExitStack() as stack:
         log = directory / "minio.log"
         stack.enter_context(running_server(command, port, log, env=os.environ | settings))
-        front = stack.enter_context(delayed(port, delay)) if delay else port
+        front = stack.enter_context(delayed(port, delay, rate)) if delay or rate else port
         host = f"http{'s' * tls}://127.0.0.1"
         lab = Lab(directory, f"{host}:{port}", f"{host}:{front}", certificate)
         lab.run("s5cmd", "ls")  # it waits until MinIO is ready
@@ -143,6 +145,17 @@ def write_noise(path, size, seed="", offset=0):
         file.seek(offset)
         file.writelines(
             stream.digest(min(8 * MIB, size - start), seek=start)
+            for start in range(0, size, 8 * MIB)
+        )
+
+
+def write_weights(path, size):
+    """Real bf16 weights again and again, each time from another start, so no chunk repeats."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    weights = memoryview((CHECKPOINTS / "bf16/checkpoint-50/model.safetensors").read_bytes())
+    with open(path, "wb") as file:
+        file.writelines(
+            weights[(at := MIB + start // KIB) : at + min(8 * MIB, size - start)]
             for start in range(0, size, 8 * MIB)
         )
 

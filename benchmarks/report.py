@@ -1,4 +1,4 @@
-"""Keeps the results, and writes them into docs/performance.md with a verdict for each target."""
+"""Keeps the results, and writes them into docs/performance.md."""
 
 import json
 import os
@@ -12,6 +12,7 @@ import psutil
 
 from benchmarks import chart, lab
 from benchmarks.targets import LINES
+from benchmarks.tensors import TRAININGS
 
 _RESULTS = Path(__file__).with_name("results.json")
 _PAGE = Path(__file__).parents[1] / "docs/performance.md"
@@ -44,40 +45,61 @@ def save(row, result):
 
 
 def render(results):
-    table = ["| Work | syncd | Beside it | Target | Further aim |", "|---|---|---|---|---|"]
-    verdicts, profiles = [], {}
-    for line in LINES:
-        tools = (results.get(line.row) or {}).get("works", {}).get(line.work, {})
-        must, aims = (
-            [(t, _is_met(t, tools, results)) for t in ts] for ts in (line.must, line.aims)
+    def works(row):
+        return (results.get(row) or {}).get("works", {})
+
+    def pair(row, key, tool, figure, form):
+        saves = (works(row).get(f"{key} {save}", {}).get(tool) for save in ("first", "later"))
+        return ", ".join(form.format(save[figure]) if save else "?" for save in saves)
+
+    def of_saves(figure, form, columns):
+        rows = (
+            [training.title, *(pair(row, key, tool, figure, form) for _, row, tool in columns)]
+            for key, training in TRAININGS.items()
         )
-        peers = [f"{name}: {_cell(figures)}" for name, figures in tools.items() if name != "syncd"]
-        own = _cell(tools["syncd"]) if tools else "not measured"
-        cells = line.title, own, "<br>".join(peers), _verdicts(must), _verdicts(aims)
-        table.append(f"| {' | '.join(cells)} |")
-        verdicts += [is_met for _, is_met in must]
-        if line.profile and any(is_met is False for _, is_met in must + aims):
-            profiles.setdefault(line.profile, line.title)
-    summary = f"syncd meets {verdicts.count(True)} of {len(verdicts)} targets. {results['machine']}"
-    load = max((row["load"] for row in results.values() if isinstance(row, dict)), default=0)
-    summary += f" The highest load average at the start of a row was {load:g}."
-    parts = [_wrap(summary), "![The time that each tool takes](performance.svg)", "\n".join(table)]
-    if profiles:
-        notes = (_wrap(f"- **{title}.** {text}", "  ") for text, title in profiles.items())
-        parts += ["### Where a target or an aim is missed", "\n".join(notes)]
+        return _table(["Checkpoint", *(title for title, _, _ in columns)], rows)
+
+    copiers = ("syncd", "s5cmd", "rclone", "restic")
+    lines = [(line.title, works(line.row).get(line.work, {})) for line in LINES]
+    others = [*copiers[1:], "pyarrow"]
+    compared = (
+        [title, _cell(tools["syncd"]), *(_brief(tools.get(name)) for name in others)]
+        for title, tools in lines
+        if "restic" in tools
+    )
+    alone = ([title, _with_the_rest(tools)] for title, tools in lines if "restic" not in tools)
+    shares = [("syncd", "link", "syncd"), ("syncd on loopback", "tensors", "syncd")]
+    parts = [
+        _wrap(results["machine"]),
+        "### Real checkpoints",
+        "The share of a checkpoint's bytes that is sent, for the first save and for the next one.\n"
+        "s5cmd and rclone send them all.",
+        of_saves("share", "{:.2f}", [*shares, ("restic", "link", "restic")]),
+        "Seconds for the same two saves, on a link of 50 MB/s:",
+        of_saves("seconds", "{:.1f}", [(tool, "link", tool) for tool in copiers]),
+        "And on loopback, where a process's start is much of the time:",
+        of_saves("seconds", "{:.1f}", [(tool, "tensors", tool) for tool in copiers]),
+        "### Beside other tools",
+        "![The time that each tool takes](performance.svg)",
+        _table(["Work", "syncd", *others], compared),
+        "### At scale",
+        _table(["Work", "syncd"], alone),
+    ]
     return "\n" + "\n\n".join(parts) + "\n\n"
 
 
-def _is_met(target, tools, results):
-    try:
-        return target.figure(tools, results) <= target.most
-    except (KeyError, TypeError):
-        return None
+def _table(titles, rows):
+    lines = [f"| {' | '.join(cells)} |" for cells in (titles, *rows)]
+    return "\n".join([lines[0], "|---" * len(titles) + "|", *lines[1:]])
 
 
-def _verdicts(judged):
-    words = {True: "met", False: "**missed**", None: "not measured"}
-    return "<br>".join(f"{target.text}: {words[is_met]}" for target, is_met in judged)
+def _brief(figures):
+    return _cell({n: figures[n] for n in ("seconds", "percent_unusable") if n in (figures or ())})
+
+
+def _with_the_rest(tools):
+    rest = [f"`{name}`: {_cell(figures)}" for name, figures in tools.items() if name != "syncd"]
+    return "; ".join([_cell(tools["syncd"]), *rest]) if tools else "not measured"
 
 
 def _cell(figures):
@@ -89,8 +111,8 @@ def _cell(figures):
     )
 
 
-def _wrap(text, indent=""):
-    return textwrap.fill(text, 104, subsequent_indent=indent, break_on_hyphens=False)
+def _wrap(text):
+    return textwrap.fill(text, 104, break_on_hyphens=False)
 
 
 def _machine():

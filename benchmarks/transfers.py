@@ -1,42 +1,31 @@
 """Rows in which a command runs to its end. The tools take turns, so all meet the same machine."""
 
+import shutil
+import signal
+import statistics
 import time
 from collections import defaultdict
 
-from benchmarks.lab import GIB, KIB, MIB, digest_of, medians, write_noise
+from benchmarks.daemons import line, settled_daemon
+from benchmarks.lab import GIB, KIB, MIB, digest_of, medians, write_noise, write_weights
 from benchmarks.tools import TOOLS, Syncd
 
 _SETTLE = 2  # seconds for which syncd waits when files are fresh
 
 
 def checkpoint(lab, tools, repeats, restores=True):
-    """Store 1 GiB, restore it, and store next versions, in which a contiguous 10% differs."""
+    """Store 1 GiB of weights, and restore it until it is on the disk."""
     root, copy = lab.directory / "root", lab.directory / "copy"
-    write_noise(file := root / "trial/checkpoint-0.pt", GIB)
-    digest, costs, last = digest_of(root), defaultdict(list), {}
+    write_weights(root / "trial/checkpoint-0.pt", GIB)
+    digest, costs = digest_of(root), defaultdict(list)
     for name, tool in _turns(lab, tools, repeats, rival="s5cmd"):
-        if name in last:
-            lab.discard(last.pop(name).prefix)
         costs["store", name].append(lab.measure(tool.store(root)))
         if restores:
-            costs["restore", name].append(lab.measure(tool.restore(copy)))
+            then_sync = ["sh", "-c", '"$@" && sync', "sh", *tool.restore(copy)]
+            costs["restore", name].append(lab.measure(then_sync))
             assert digest_of(copy) == digest, name
             lab.discard(copy.name)
-        if name in ("syncd", "restic"):  # the others would send it all again, as above
-            last[name] = tool
-        else:
-            lab.discard(tool.prefix)
-    if restores:  # the least that one takes if it waits for the disk
-        command = ["dd", f"if={file}", f"of={copy}", "bs=8M", "conv=fsync"]
-        for _ in range(repeats):
-            costs["restore", "dd, fsync"].append(lab.measure(command))
-            copy.unlink()
-    for step in range(1, repeats + 1):
-        file = file.rename(file.with_name(f"checkpoint-{step}.pt"))
-        write_noise(file, GIB // 10, offset=step * 150_000_000 % 900_000_000)
-        time.sleep(_SETTLE)
-        for name, tool in last.items():
-            costs["next", name].append(lab.measure(tool.store(root)))
+        lab.discard(tool.prefix)
     return _summary(costs)
 
 
@@ -50,16 +39,37 @@ def small_files(lab, tools, repeats):
     return _summary(costs)
 
 
+def small_files_and_a_pass(lab, tools, repeats):
+    """Also a daemon that is running when the files appear, from a request until the snapshot."""
+    results, times = small_files(lab, tools, repeats), []
+    for repeat in range(repeats):
+        (root := lab.directory / f"live-{repeat}/trial").mkdir(parents=True)
+        (root / "metrics.jsonl").write_bytes(line(0))
+        tool = Syncd(lab, f"pass-{repeat}")
+        with settled_daemon(lab, tool, root.parent, "--interval", "1h") as daemon:
+            shutil.copytree(lab.directory / "small/trial/samples", root / "samples")
+            time.sleep(_SETTLE)
+            started = time.monotonic()
+            daemon.send_signal(signal.SIGUSR1)
+            while (lab.directory / "log").read_text().count("5000 changed") <= repeat:
+                assert time.monotonic() < started + 60, "no snapshot has all the files"
+                time.sleep(0.01)
+            times.append(time.monotonic() - started)
+    results["pass", "syncd"] = {"seconds": statistics.median(times), "runs": repeats}
+    return results
+
+
 def uploads(lab, tools, repeats):
     """The rows that are repeated over a slower line."""
     return checkpoint(lab, tools, repeats, restores=False) | small_files(lab, tools, repeats)
 
 
 def large_checkpoint(lab, tools, repeats):
+    """With coding on, which takes the most memory."""
     root, copy = lab.directory / "root", lab.directory / "copy"
-    write_noise(root / "trial/checkpoint-1.pt", 10 * GIB)
+    write_weights(root / "trial/checkpoint-1.pt", 10 * GIB)
     digest, tool = digest_of(root), Syncd(lab, "large")
-    stored = lab.measure(tool.store(root))
+    stored = lab.measure([*tool.store(root), "--compress", "on"])
     lab.discard(root.name)
     restored = lab.measure(tool.restore(copy))
     assert digest_of(copy) == digest
