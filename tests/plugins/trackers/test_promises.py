@@ -259,8 +259,15 @@ def test_pauses_with_changed_hyperparameters_cost_nothing(both, syncd, log):
                     step, loss = points[name][-1]
                     result = {"training_iteration": step, "loss": loss, "trial_id": name}
                     results.write(json.dumps(result | {"iterations_since_restore": since}) + "\n")
-        wait_for(lambda: both.show(**points), timeout=120)
+        wait_for(is_shown, timeout=120)
 
+    def is_shown():
+        # During a flush, so many changes do not wait for W&B's budget of queries.
+        flush = [installed("syncd"), "flush", root, "--state", root.with_name("state")]
+        subprocess.call([*flush, "--timeout", "1s"])
+        return both.show(**points)
+
+    both.projects[1].control(graphql_per_minute=0)
     log.parent.rmdir()
     root, (trials, pauses) = log.parents[1], (10, 50) if FULL else (3, 4)
     names = [f"trial_{number}" for number in range(trials)]
