@@ -10,6 +10,7 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -123,13 +124,18 @@ def with_media(row: Row, directory: str) -> Row:
 
 def _listed(path: Path) -> tuple[Media, ...]:
     try:
-        listed = msgspec.json.decode(_regular(path).read_bytes(), type=list[Media])
-        if not all(_FILE.fullmatch(item.file) for item in listed):
-            raise ValueError("it names a file outside its folder")
-        return tuple(replace(m, file=str(_regular(path.with_name(m.file)))) for m in listed)
+        return _read_list(path)
     except (OSError, ValueError) as error:
         log.warning("a row goes without its media, %s: %s", path, error)
         return ()
+
+
+@lru_cache(2 * limits.MEDIA_FILES)  # a waiting row is offered again with each that is sent
+def _read_list(path: Path) -> tuple[Media, ...]:
+    listed = msgspec.json.decode(_regular(path).read_bytes(), type=list[Media])
+    if not all(_FILE.fullmatch(item.file) for item in listed):
+        raise ValueError("it names a file outside its folder")
+    return tuple(replace(m, file=str(_regular(path.with_name(m.file)))) for m in listed)
 
 
 def _regular(path: Path) -> Path:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import time
 from collections import deque
@@ -12,18 +11,17 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from syncd.base.paths import is_under, parent_of
 from syncd.capture.joining import JoinedTrial
 from syncd.capture.trial import Stamp, Trial
 from syncd.capture.writers import Writers
 from syncd.errors import SyncdError
+from syncd.metrics import counting
 from syncd.metrics.identity import content_of, digest
 from syncd.metrics.journal import JournalError
 from syncd.metrics.logs import Log, open_log
 from syncd.metrics.media import Spool
 from syncd.metrics.protocol import Checkpoint, Details
 from syncd.metrics.readers import Catalog, Description, Source, Sources, describe, names
-from syncd.metrics.readers.epochs import Epochs, count_through
 from syncd.metrics.readers.offline import COUNTED
 from syncd.metrics.readers.protocol import Batch, Record
 from syncd.metrics.records import Bookmark, TrialState
@@ -322,9 +320,9 @@ class Tailer:
             self._log_step_key(path, batch)
         if catalog.is_table(path):
             self._log_fractions(path, batch)
-            batch = _counted_through(batch, source, trial_journal)
+            batch = counting.through_epochs(batch, source, trial_journal)
         elif batch.step_key == COUNTED and names.is_offline_log(path):
-            batch = _counted_on(batch, source, trial_journal)
+            batch = counting.through_slices(batch, source, trial_journal)
         spool = self._spool(trial_journal) if any(row.media for row in batch.records) else None
 
         def tidy(record: Record, source: Source) -> Record:
@@ -440,31 +438,6 @@ class Tailer:
     def _log_skips(self, path: str, batch: Batch, before: Bookmark) -> None:
         for skip in batch.skipped[: max(0, _SKIPS_LOGGED - before.skipped)]:
             log.warning("skipped line %d of %s: %s", skip.line, self._where(path), skip.reason)
-
-
-def _counted_through(batch: Batch, source: Source, trial_journal: TrialJournal) -> Batch:
-    name = f"{source.prefix}{names.subject(source.path)}:{batch.step_key}"
-    epochs = trial_journal.record.epochs
-    records, known = count_through(batch.records, epochs.get(name, Epochs()))
-    if known.latest:
-        trial_journal.change(epochs={**epochs, name: known})
-    return dataclasses.replace(batch, records=records)
-
-
-def _counted_on(batch: Batch, source: Source, trial_journal: TrialJournal) -> Batch:
-    """Number a slice's rows on from those of the slices before it, as a resumed run would."""
-    folder = parent_of(parent_of(source.path))
-    steps = {
-        path: bookmark.step
-        for path, bookmark in trial_journal.bookmarks.items()
-        if bookmark.step is not None and path <= source.path and is_under(path, folder)
-    }
-    numbers = itertools.count(steps[max(steps)] + 1 if steps else 0)
-    records = [
-        row if row.step is None else dataclasses.replace(row, step=next(numbers))
-        for row in batch.records
-    ]
-    return dataclasses.replace(batch, records=records)
 
 
 def _home_of(trial: Trial) -> str | None:

@@ -1,7 +1,7 @@
 """Turns the files that trainers already write into rows and descriptions."""
 
 from syncd.capture.trial import Trial
-from syncd.metrics.readers.catalog import Catalog, Source, Sources
+from syncd.metrics.readers.catalog import Catalog
 from syncd.metrics.readers.description import Description, describe
 from syncd.metrics.readers.protocol import (
     Batch,
@@ -12,6 +12,7 @@ from syncd.metrics.readers.protocol import (
     Skipped,
     Value,
 )
+from syncd.metrics.readers.sources import Source, Sources
 
 __all__ = [
     "Batch",

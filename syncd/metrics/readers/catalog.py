@@ -4,10 +4,8 @@ import contextlib
 import dataclasses
 import fnmatch
 import logging
-import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -34,6 +32,7 @@ from syncd.metrics.readers.csv import CsvReader
 from syncd.metrics.readers.jsonl import JsonLinesReader
 from syncd.metrics.readers.plugin_errors import naming_the_plugin
 from syncd.metrics.readers.protocol import Batch, Reader, ReadRequest, Record, Selective, Value
+from syncd.metrics.readers.sources import Source, Sources, oldest_first
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -54,40 +53,6 @@ _TRAINER_STATE, _EVENTS, _OFFLINE, _HISTORY, _MONITOR = (
 )
 _IN_ANOTHER_FORMAT = "this run is read from {} files; --metrics can name both formats"
 _NO_START = sampling.Start(frozenset(), False, None)
-
-
-@dataclass(frozen=True, slots=True)
-class Source:
-    """A log that a trial's rows come from."""
-
-    path: str
-
-    prefix: str = ""
-    """Keeps its keys apart from the same keys in other files."""
-
-    attempt_group: str = ""
-    """Files that differ in this were written by different attempts."""
-
-    step_key: str | None = None
-    """The step, where the rows show a better one than the reader would take by its name."""
-
-    lineage: str | None = None
-    """Stands for a log that each save writes anew under another path."""
-
-    reader: str | None = None
-    """For a log that only its content shows to be in this format."""
-
-
-@dataclass(frozen=True, slots=True)
-class Sources:
-    choice: str
-    """Names the format, and any `step_key` of its files: `csv`, `jsonl:current_steps`.
-
-    Record it, and pass it as `chosen` from then on, so that a run's axis never changes.
-    """
-
-    files: Sequence[Source]
-    """Oldest first."""
 
 
 class Catalog:
@@ -212,8 +177,9 @@ class Catalog:
             if not (names.is_table(path) or path.lower().endswith(".json")):
                 continue  # mostly console output
             start = self._start(trial, path) if name in _GUESSING else _NO_START
-            if name in {None, "jsonl"} and not start.has_steps and unread.holds_lists(trial, path):
-                yield path, "its lists are neither rows nor series; write one object a line, or CSV"
+            may_hold_lists = name in {None, "jsonl"} and not start.has_steps
+            if may_hold_lists and (why := unread.why_not_lists(trial, path)):
+                yield path, why
             elif sources and not (start.has_steps or names.is_table(path)):
                 continue  # a summary
             elif why := unread.why_not(
@@ -262,7 +228,7 @@ class Catalog:
             formats.sort(key=lambda name: name == _OFFLINE)
         for name in formats:
             paths = self._select(trial, name, claimed.get(name, []))
-            if name == _EVENTS and not chosen and self._are_bare(trial, paths):
+            if paths and not chosen and self._gives_way(trial, name, paths, anonymous=anonymous):
                 continue
             if paths and not (may_yield and self._is_poorer(trial, name, paths, claimed)):
                 further = self._further(trial, name, paths)
@@ -273,12 +239,11 @@ class Catalog:
         histories = self._histories(trial) if form in {None, _HISTORY} else []
         return self._sources(trial, _HISTORY, histories, [], [])
 
-    def _are_bare(self, trial: Trial, events: list[str]) -> bool:
-        """Whether event files have only their first record, while a history has rows."""
-        sizes = (trial.files[path].size for path in events)
-        return max(sizes, default=math.inf) <= BARE_EVENT_FILE_BYTES and bool(
-            self._histories(trial)
-        )
+    def _gives_way(self, trial: Trial, name: str, paths: list[str], *, anonymous: bool) -> bool:
+        """To a history: event files that have no row, and the history itself read line by line."""
+        if name == _EVENTS and all(trial.files[p].size <= BARE_EVENT_FILE_BYTES for p in paths):
+            return bool(self._histories(trial))
+        return name == "jsonl" and not anonymous and {*paths} <= {*self._histories(trial)}
 
     def _histories(self, trial: Trial) -> list[str]:
         reader = history.HistoryReader()
@@ -386,7 +351,7 @@ class Catalog:
                 lineage = f"{prefix}{group}/{names.file_name(path)}" if is_state else None
                 reader = _HISTORY if is_history(path) else None
                 files.append(Source(path, prefix, group, step_key_of(path), lineage, reader))
-            return _oldest_first(files)
+            return oldest_first(files)
 
         files = describe(paths, paths) + describe(further, [*paths, *further])
         choice = f"{form}:{','.join(step_keys)}" if step_keys else form
@@ -500,20 +465,3 @@ def _compile_globs(globs: Sequence[str]) -> "GitIgnoreSpec | None":
         return GitIgnoreSpec.from_lines(g.removeprefix("./") for g in globs)
     except (ValueError, re.error) as error:
         raise UsageError(f"cannot use --metrics: {error}", "correct the pattern") from None
-
-
-def _oldest_first(files: Sequence[Source]) -> list[Source]:
-    started: dict[str, int] = {}
-    for source in files:
-        start = names.start_time(source.path)
-        started[source.attempt_group] = min(start, started.get(source.attempt_group, start))
-    # By names and not by mtimes, which change as files grow and when they are copied.
-    return sorted(
-        files,
-        key=lambda source: (
-            started[source.attempt_group],
-            names.natural_order(source.attempt_group),
-            names.start_time(source.path),
-            names.natural_order(source.path),
-        ),
-    )

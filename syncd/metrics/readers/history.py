@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import msgspec
 
 from syncd.base.text import decode
+from syncd.capture.logs import reader_of
 from syncd.capture.trial import Trial
 from syncd.errors import SyncdError
 from syncd.metrics.readers import axis, limits, names
@@ -36,6 +37,7 @@ _INDEX = re.compile(r"[0-9]{1,18}")
 _STEP_KEY = "step"
 _ROWS_AT_ONCE = 5000
 _ROWS_THAT_TELL = 200
+_START_BYTES = 64 * 1024
 _MOST_BATCHES = 4096
 
 
@@ -128,7 +130,9 @@ class _Looker:
     step_key: str | None = None
 
     def __call__(self, file: BinaryIO) -> _Looks | None:
-        start = decode(file.read(4096)).lstrip()
+        start = decode(file.read(_START_BYTES)).lstrip()
+        if reader_of(f"{self.stem}.json") == "jsonl" and _is_a_first_line(start):
+            return None
         if not start.startswith(("[", "{")) or re.search(r"\}\s*\n\s*\{", start):
             return None  # JSON Lines
         is_named = _NAMED_AS_A_LOG.search(self.stem)
@@ -144,6 +148,14 @@ class _Looker:
         return (
             _Looks(frozenset(keys - {*step_keys}), step_key) if is_named or step_key else _Looks()
         )
+
+
+def _is_a_first_line(start: str) -> bool:
+    """Whether a file that may be JSON Lines starts with a whole row. `json.dump` ends no line."""
+    line, end, _ = start.partition("\n")
+    with suppress(BrokenRecordError):
+        return bool(end) and _has_numbers(parse_json(line))
+    return False
 
 
 def _stem(path: str) -> str:
@@ -253,7 +265,7 @@ def _row(table: _Table, index: int) -> dict[str, Any]:
 
 
 def _record(table: _Table, index: int, step_key: str | None) -> Record | None:
-    if not (values := flatten(_row(table, index))):
+    if (values := flatten(_row(table, index))).keys() <= {step_key}:
         return None
     record = make_record(values, step_key)
     if step_key is None:

@@ -34,7 +34,8 @@ class MonitorReader(CsvReader):
         if started := _STARTED.search(line):
             place.started = float(started[1])
             return
-        for found in super().parse(line, place, None):
+        # Below the header, "#" starts a spreadsheet's error, and that episode's length counts.
+        for found in super().parse(f" {line}" if place.columns else line, place, None):
             if isinstance(found, Skipped):
                 yield found
                 continue

@@ -9,7 +9,6 @@ import msgspec
 from syncd.capture import leveldb_log
 from syncd.capture.offline_runs import is_slice
 from syncd.capture.trial import Trial
-from syncd.errors import SyncdError
 from syncd.metrics.readers import limits, names
 from syncd.metrics.readers import offline_records as wire
 from syncd.metrics.readers.protobuf import Message
@@ -53,11 +52,6 @@ class OfflineReader:
         offset = request.offset
         resumed = offset and request.memo
         place = msgspec.msgpack.decode(request.memo, type=_Place) if resumed else _Place()
-        if not offset and len(start := file.read(7)) == 7 and not leveldb_log.is_wandb_log(start):
-            raise SyncdError(
-                f"cannot read {request.path}: it is in no format of W&B that syncd knows",
-                "send it with `wandb sync`",
-            )
         records: list[Record] = []
         skipped = []
         for offset, payload in leveldb_log.records(

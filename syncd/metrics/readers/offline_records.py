@@ -74,6 +74,8 @@ def latest(path: Path, stamp: Stamp) -> OfflineRun | None:
 
 
 def _read_start(file: BinaryIO) -> OfflineRun | None:
+    if len(start := file.read(7)) == 7 and not leveldb_log.is_wandb_log(start):
+        raise ValueError("it is in no format of W&B that syncd knows; send it with `wandb sync`")
     run = OfflineRun()
     for end, payload in leveldb_log.records(file, 0, limits.RECORD_BYTES):
         run, has_begun = _after(run, payload)

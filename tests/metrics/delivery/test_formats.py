@@ -83,6 +83,31 @@ def test_a_history_that_is_saved_again_gives_each_row_once(sync, root, monkeypat
     assert (run.series(), set(run.attempts())) == ([(n, 1) for n in range(2502)], {1})
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[\n" + ",\n".join(map(json.dumps, ROWS)) + "\n]\n",
+        json.dumps({"step": 9, "best": 1, "epoch": [1, 2, 4], "loss": LOSSES}),
+    ],
+)
+def test_a_history_is_not_taken_for_json_lines(sync, root, text):
+    write(root, {"metrics.json": text})
+    assert sync()["root"].series() == BY_EPOCH
+
+
+def test_a_first_line_with_a_list_is_not_taken_for_a_history(sync, root):
+    for rows in (1, 3):
+        lines = (json.dumps(row | {"by_class": [1, 2]}) + "\n" for row in ROWS[:rows])
+        write(root, {"metrics.json": "".join(lines)})
+        run = sync()["root"]
+    assert run.series() == BY_EPOCH
+
+
+def test_an_episode_without_a_reward_still_counts_its_steps():
+    text = MONITOR.replace("3.0,", "#DIV/0!,")
+    assert read("monitor.csv", text, reader="monitor").steps == [3, 8]
+
+
 def test_other_json_files_make_no_run(sync, root):
     files = {"a/results.json": {"sizes": [1, 2]}, "b/metrics.json": {"accuracy": 0.9}}
     files["c/predictions_log.json"] = ROWS

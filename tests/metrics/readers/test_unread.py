@@ -18,6 +18,8 @@ def unread(trial):
     ("path", "content", "why"),
     [
         ("history.json", json.dumps({"loss": [[1, 0.5], [2, 0.25]]}), "neither rows nor series"),
+        ("history.json", '{"loss": [1, 0.5,]}', "not JSON at column"),
+        ("0.monitor.csv", "r,t\n3.0,0.1\n", "r, l or t"),
         ("gpu_monitor.csv", "used,free\n3.0,3\n", "no step"),
         ("rollouts.csv", TABLE, "suggests examples"),
         ("data/run.csv", TABLE, "suggests examples"),
