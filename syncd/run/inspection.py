@@ -21,6 +21,7 @@ from syncd.snapshotter.stored import Stored
 from syncd.snapshotter.upload import has_the_same_bytes, is_older
 from syncd.snapshotter.uploads import read_captured_pointer
 from syncd.store import Directory, Entry, File
+from syncd.store.rollback import has_missed_a_rollback, rolled_back_at
 
 _ROUNDS = 3
 _STALE = "is older than the stored version"
@@ -82,13 +83,17 @@ class Inspection:
         if item.path in old and isinstance(old[item.path], Directory) != item.is_directory:
             return "is in the way of the stored version"
         must_be_whole = item.is_urgent or item.role is Role.LINK
-        if item.role is Role.DIRECTORY or _is_as_stored(item, old) or not (old or must_be_whole):
+        if item.role is Role.DIRECTORY or _is_as_stored(item, old):
+            return None
+        if not (old or must_be_whole):
             return None
         if any(stamp.inode in self._written for stamp in item.stamps.values()):
             self.undecided.add(item.path)
             return None
         if self._has_ranks and item.role is Role.CHECKPOINT:
             return self._objection_among_ranks(item, old)
+        if (old or item.is_urgent) and self._was_rolled_back(view, item):
+            return "was given up by a rollback"
         try:
             return self._objection_to_content(view, item, old)
         except NotReadyError as error:
@@ -97,6 +102,14 @@ class Inspection:
             # An empty checkpoint/ or best/ may have been made for the trainer to fill.
             is_a_place = error.cause is Cause.EMPTY and item.step is None
             return None if is_a_place else error.reason.partition("; if it is")[0]
+
+    def _was_rolled_back(self, view: TrialView, item: Item) -> bool:
+        """A node that was at work may have trained on, so its later times prove nothing."""
+        if not self._stored:
+            return False
+        trial = self._stored.trial(view.directory)
+        is_earlier = all(stamp.mtime_ns < rolled_back_at(trial) for stamp in item.stamps.values())
+        return is_earlier or has_missed_a_rollback(trial, self._writer, self._rank)
 
     def _objection_among_ranks(self, item: Item, old: Mapping[str, Entry]) -> str | None:
         """All ranks must resume from the same bytes, and the store is all that they share."""
