@@ -1,30 +1,17 @@
 """What the commands that read a store share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from syncd.errors import UsageError
 
-if TYPE_CHECKING:
-    from syncd.store import Retention
-
 AtOption = Annotated[
     str | None,
     typer.Option(metavar="TIME", help="The last snapshot by then: '2026-03-01 14:30', '2h ago'."),
 ]
-RETENTION = ("keep", "keep_within", "keep_checkpoints")
-
-
-def retention_of(options: Mapping[str, object]) -> "Retention":
-    from syncd.config.settings import Settings
-    from syncd.store import Retention
-
-    settings = Settings.of(".", options)
-    keep = 10 if settings.keep == "auto" else settings.keep
-    return Retention(keep, settings.keep_within, settings.keep_checkpoints)
 
 
 @contextmanager

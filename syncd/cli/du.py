@@ -1,7 +1,7 @@
 """syncd du"""
 
-from syncd.cli._browsing import RETENTION, retention_of
 from syncd.cli._options import READING, JsonOption, StoreArgument, with_settings
+from syncd.cli._retention import RETENTION, retention_of
 from syncd.cli._terminal import print_json, print_table, say
 from syncd.config.units import format_size
 

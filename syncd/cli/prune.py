@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from syncd.base.words import count
-from syncd.cli._browsing import RETENTION, numbers, retention_of
+from syncd.cli._browsing import numbers
 from syncd.cli._options import CARING, JsonOption, StoreArgument, with_settings
+from syncd.cli._retention import RETENTION, retention_of
 from syncd.cli._terminal import print_json, say
 from syncd.config.units import format_size
 
