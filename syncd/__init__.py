@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from syncd.base.redaction import redact
+    from syncd.browsing.fetching import local_path
     from syncd.daemon.daemon import Daemon
     from syncd.daemon.supervised import DaemonProcess
     from syncd.errors import SyncdError
     from syncd.store import Store, restore
 
-__all__ = ["Daemon", "DaemonProcess", "Store", "SyncdError", "redact", "restore"]
+__all__ = ["Daemon", "DaemonProcess", "Store", "SyncdError", "local_path", "redact", "restore"]
 
 # Imported on first use, so that `syncd --help` and a plugin's worker start at once.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "DaemonProcess": "daemon.supervised",
     "Store": "store",
     "SyncdError": "errors",
+    "local_path": "browsing.fetching",
     "redact": "base.redaction",
     "restore": "store",
 }
