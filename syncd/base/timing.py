@@ -89,6 +89,9 @@ class Timings:
     missed_heartbeats: int = 60
     """A child process is killed. Beats are counted, since a clock goes on in a suspended job."""
 
+    heartbeat: float = 300
+    """Between the heartbeats that the store gets of a running job."""
+
     rank_poll: float = 1
     rank_start: float = 10
     rank_silence: float = 60

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import threading
 import time
 import weakref
@@ -30,6 +31,9 @@ _ENCRYPTION_REMEDY = (
 
 class _BucketBackend(RemoteBackend):
     creates_atomically = takes_a_loop = True
+
+    clock_lead = 0.0
+    """Seconds by which the server's clock was ahead of ours at the last listing."""
 
     def list(self, folder: str, after: str = "") -> list[Listed]:
         filesystem, root = self._connected()
@@ -124,6 +128,7 @@ class S3Backend(_BucketBackend):
         if after and not token and not bucket.endswith(_DIRECTORY_BUCKETS):
             start = {"StartAfter": prefix + after}
         reply = self._list_objects(filesystem, Bucket=bucket, Prefix=prefix, **start)
+        self.clock_lead = _lead_of(reply["ResponseMetadata"]["HTTPHeaders"].get("date"))
         page = [
             Listed(item["Key"], item["Size"], item["LastModified"].timestamp())
             for item in reply.get("Contents", ())
@@ -228,8 +233,8 @@ class GcsBackend(_BucketBackend):
         self, filesystem: Any, bucket: str, prefix: str, after: str, token: str | None
     ) -> _Page:
         query = {"prefix": prefix, "startOffset": prefix + after, "pageToken": token}
-        request = filesystem._call("GET", "b/{}/o", bucket, json_out=True, **query)
-        reply = self._await(filesystem, request)
+        headers, body = self._await(filesystem, filesystem._call("GET", "b/{}/o", bucket, **query))
+        self.clock_lead, reply = _lead_of(headers.get("Date")), json.loads(body)
         page = [
             Listed(
                 item["name"],
@@ -267,9 +272,13 @@ class AzureBackend(_BucketBackend):
     def _page(
         self, filesystem: Any, bucket: str, prefix: str, after: str, token: str | None
     ) -> _Page:
+        def note_clock(reply: Any) -> None:
+            self.clock_lead = _lead_of(reply.http_response.headers.get("Date"))
+
         async def fetch() -> _Page:
             container = filesystem.service_client.get_container_client(bucket)
-            pages = container.list_blobs(name_starts_with=prefix).by_page(token)
+            blobs = container.list_blobs(name_starts_with=prefix, raw_response_hook=note_clock)
+            pages = blobs.by_page(token)
             page = [
                 Listed(blob.name, blob.size, blob.last_modified.timestamp())
                 async for blob in await anext(pages)
@@ -294,7 +303,12 @@ class AzureBackend(_BucketBackend):
 
 
 def _skew_of(error: Any) -> float:
+    return abs(_lead_of(error.response.headers.get("Date")))
+
+
+def _lead_of(date: str | None) -> float:
+    """Of the clock that wrote a Date header just now."""
     try:
-        return abs(parsedate_to_datetime(error.response.headers["Date"]).timestamp() - time.time())
-    except (KeyError, ValueError):
+        return parsedate_to_datetime(date or "").timestamp() - time.time()
+    except ValueError:
         return 0

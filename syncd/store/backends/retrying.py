@@ -1,6 +1,7 @@
 """The one place that decides whether, and for how long, a failed request is repeated."""
 
 import logging
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -32,6 +33,11 @@ class RetryingBackend:
     @property
     def creates_atomically(self) -> bool:
         return self._inner.creates_atomically
+
+    def now(self) -> float:
+        """By the store's clock, if a listing has shown it, as a bucket's does. Else by ours."""
+        lead: float = getattr(self._inner, "clock_lead", 0.0)
+        return time.time() + lead
 
     def read(self, name: str, span: tuple[int, int] | None = None) -> bytes:
         def attempt() -> bytes | None:
