@@ -160,6 +160,8 @@ class Tailer:
             if earlier and _home_of(trial) and not earlier.record.rows:  # saves came before logs
                 for number in range(1, earlier.record.checkpoints + 1):
                     trial_journal.note(earlier.journal.checkpoint(earlier.number, number))
+                if earlier.record.named:  # nothing else would end the run that they began
+                    earlier.change(announced="finished", state="finished")
             self.trial_journal, self._exhausted = trial_journal, {}
         trial_journal.change(name=self.name, home=_home_of(trial))
         return trial_journal

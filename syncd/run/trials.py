@@ -17,6 +17,7 @@ class CommandTrials:
         self._settings, self._scanner, self._metrics = settings, scanner, metrics
         self._since_ns = since_ns
         self._before = scanner.views
+        self._without_logs: set[str] = set()
         self._known = {""} if settings.trial or self._with_runs() == [""] else set()
 
     def now(self) -> list[str]:
@@ -24,18 +25,15 @@ class CommandTrials:
         self._scanner.scan(full=True)
         views = self._scanner.views
         self._known |= {trial for trial in self._with_runs() if self._has_changed(views[trial])}
-        return sorted(t for t in self._known if t in views and not self._has_ended(views[t]))
+        if not self._known and (self._settings.to or self._settings.experiment):
+            saving = [t for t, v in views.items() if v.with_checkpoints and self._has_changed(v)]
+            self._without_logs.update(saving if len(saving) <= 1 else [""])
+        trials = self._known | self._without_logs
+        return sorted(t for t in trials if t in views and not self._has_ended(views[t]))
 
     def at_the_end(self) -> list[str]:
-        """A command that has written no log gets a run too, to show how it ended."""
-        if (trials := self.now()) or self._known:
-            return trials
-        saving = [t for t, view in self._scanner.views.items() if view.with_checkpoints]
-        return (
-            saving
-            if len(saving) == 1 and self._has_changed(self._scanner.views[saving[0]])
-            else [""]
-        )
+        """A command that has written neither log nor checkpoint gets the root's run."""
+        return self.now() or ([] if self._known else [""])
 
     def _with_runs(self) -> list[str]:
         root, name = self._settings.root, self._settings.trial

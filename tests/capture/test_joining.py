@@ -126,3 +126,17 @@ def test_a_save_that_comes_before_the_logs_is_noted_on_their_run(daemon, memory,
         write(tmp_path / "root/logs/project" / EVENTS, scalar_event(1))
     assert memory.series() == [(1, 0.5)]
     assert [checkpoint.path for checkpoint in memory.run.checkpoints] == ["checkpoints/step_1.pt"]
+
+
+@pytest.mark.parametrize("daemon", ["store"], indirect=True)
+def test_a_run_that_only_saves_began_is_ended_when_logs_get_another(daemon, memory, tmp_path):
+    for step in (1, 2):
+        write(tmp_path / f"root/step_{step}.pt")
+    with daemon() as running:
+        assert running.flush(final=True).is_safe
+        assert len(memory.run.checkpoints) == 2
+        write(tmp_path / "root/logs/project" / EVENTS, scalar_event(1))
+    assert [(len(r.rows), r.details.state) for r in memory.runs] == [
+        (0, "finished"),
+        (1, "running"),
+    ]
