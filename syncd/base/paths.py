@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from syncd.errors import UsageError
 
 PARTS = ".syncd-parts"
-"""Where each node's part of a checkpoint waits for the others. Listings of the root skip it."""
+"""What a snapshot holds beside the root's files: the console, and each node's part of a checkpoint
+while it waits for the others. Listings of the root skip it."""
 
 
 def is_valid(path: str) -> bool:

@@ -175,6 +175,9 @@ class Settings:
     )
     include: tuple[str, ...] = _list("Store this though it is left out.", "GLOB", panel=_FILES)
     exclude: tuple[str, ...] = _list("Leave this out.", "GLOB", panel=_FILES)
+    no_console: bool = _switch(
+        "Keep the command's output out of the store and the trackers.", panel=_FILES
+    )
     spool_limit: int | None = _option(
         None,
         "Disk for copies and for deleted files still being uploaded; auto is half of what is free.",

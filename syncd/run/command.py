@@ -27,7 +27,10 @@ def fingerprint(arguments: Sequence[str]) -> str:
 class Command:
     """It stays in our process group, so the terminal and job control treat it as ever."""
 
-    def __init__(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, arguments: Sequence[str], environment: Mapping[str, str], streams: Mapping[int, int]
+    ) -> None:
+        """`streams` has the descriptors that it gets in place of our 1 and 2."""
         self._code: int | None = None
         self._signalled: set[int] = set()
         try:
@@ -35,6 +38,7 @@ class Command:
                 arguments[0],
                 list(arguments),
                 environment,
+                file_actions=[(os.POSIX_SPAWN_DUP2, new, old) for old, new in streams.items()],
                 setsigmask=(),
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these
             )

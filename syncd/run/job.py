@@ -23,6 +23,7 @@ from syncd.daemon.supervised import DaemonProcess
 from syncd.errors import SyncdError, UsageError
 from syncd.run import subreaper as subreaper
 from syncd.run.command import Command, fingerprint
+from syncd.run.output import Output
 from syncd.run.own_tracking import require_tracker, run_variables
 from syncd.run.preparation import Attempt, Preparation
 from syncd.run.resumption import ResumeCheck
@@ -41,6 +42,7 @@ _RESTARTS = Backoff(1, 60)
 _HEALTHY_SECONDS = 600.0
 _SECONDS_TO_RECORD_AN_ATTEMPT = 15.0
 _SECONDS_FOR_THE_OTHER_RANKS = 20.0
+_SECONDS_FOR_LAST_WORDS = 0.25
 _CODES_OF_AN_INTERRUPTION = {128 + n for n in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
 _FOR_THE_DAEMON_ALONE = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
@@ -75,6 +77,7 @@ class Job:
         self._daemon = DaemonProcess(settings.root, **{**options, "single_run": True})
         _create(settings.root)
         self._preparation = Preparation(self._daemon.settings, fingerprint(arguments))
+        self._output = Output(settings, self._preparation.state_dir)
         self._command: Command | None = None
         self._code = 0
         self._ending: int | None = None
@@ -100,6 +103,8 @@ class Job:
             self._code = self._code or error.exit_code
         with self._show_progress("uploading", self._daemon.upload_progress):
             is_safe = self._meanwhile(lambda: self._drain(trials), lambda: False)
+        while not self._output.is_forwarded() and self._grace.left:
+            self._listen(_POLL_SECONDS)
         return self._code or (0 if is_safe else 1)
 
     def _prepare(self) -> tuple[Attempt, CommandTrials]:
@@ -151,7 +156,8 @@ class Job:
         log.info("attempt %d, from %s", attempt.number, point.target if point else "no checkpoint")
         variables = {"SYNCD_ATTEMPT": str(attempt.number), "SYNCD_RESUME_FROM": resume_from}
         began_ns = time.time_ns()
-        self._command = command = Command(self._arguments, self._environment | variables)
+        environment = self._environment | variables
+        self._command = command = self._output.start(self._arguments, environment, attempt.number)
         with check.watching() if check else contextlib.nullcontext():
             self._wait_for(command)
             # An exit of 0 after a signal may be that of a handler, in the middle of a save.
@@ -163,6 +169,15 @@ class Job:
                 )
                 self._daemon.note_ending(ending)
                 self._preparation.note_ending(ending)
+        self._finish_output()
+
+    def _finish_output(self) -> None:
+        least = Deadline(_SECONDS_FOR_LAST_WORDS)
+
+        def give_up() -> bool:
+            return least.is_over() and self._grace.is_time_for_the_last_pass
+
+        self._meanwhile(lambda: self._output.finish(give_up), lambda: False)
 
     def _begin(self, attempt: Attempt, trials: CommandTrials) -> ResumeCheck | None:
         for trial in trials.now():

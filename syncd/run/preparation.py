@@ -23,6 +23,7 @@ from syncd.capture.claims import matcher
 from syncd.capture.exclusions import ASIDE
 from syncd.config.settings import Settings
 from syncd.config.units import format_size
+from syncd.console.transcript import Transcripts
 from syncd.daemon import wiring
 from syncd.daemon.reporting.report import REPORT_FILE, Report
 from syncd.daemon.state import state_directory
@@ -94,11 +95,13 @@ class Preparation:
         self._capturer.endings.load()
         self._note_a_lost_node()
         if not (store := self._store):
+            self._prepare_console(self.experiment or "")
             self._tidy(None)
             return Attempt(1, self._resume_point(None))
         writer = self._join(store)
         self.experiment = writer.experiment.name
         stored = Stored(writer.head, self._prefix)
+        self._prepare_console(writer.experiment.id)
         self._tidy(stored)
         self._restore(store, stored)
         self._compare_commands(store, stored)
@@ -129,6 +132,12 @@ class Preparation:
             if moved is None:
                 self._tidy(None)
         return Attempt(failed.number + 1, self._resume_point(stored))
+
+    def _prepare_console(self, experiment_id: str) -> None:
+        try:
+            Transcripts(self.state_dir).dedicate(experiment_id, self._prefix)
+        except OSError as error:
+            log.warning("the console cannot be stored: %s", error)
 
     def _note_a_lost_node(self) -> None:
         """A daemon that ended without its last pass may have been killed with its trainer."""

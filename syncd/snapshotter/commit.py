@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from syncd.capture.readiness import Cause, NotReadyError
@@ -46,7 +46,10 @@ class Committer:
         self._assigned.add(trial)
 
     def commit(
-        self, views: Mapping[str, TrialView], notes: dict[str, Mapping[str, str]]
+        self,
+        views: Mapping[str, TrialView],
+        notes: dict[str, Mapping[str, str]],
+        console: Sequence[Change],
     ) -> list[Task]:
         """Commit what is ready, and return the tasks that are done. A `StoreError` loses nothing.
 
@@ -63,7 +66,8 @@ class Committer:
             *claims,
             *(self._guarded(task, stored) for task in changed),
             *removals.changes.values(),
-            *self._annotations(noted, stored),
+            *(annotations := self._annotations(noted, stored)),
+            *(console if "" not in self._queue.displaced else ()),
         ]
         if self._rank:
             changes = [replace(change, rank=self._rank) for change in changes]
@@ -82,7 +86,8 @@ class Committer:
         if commit.created:
             what = _describe([task for task in changed if task not in rejected], removed)
             otherwise = "a takeover" if claims else "notes on trials"
-            log.info("snapshot %d: %s", commit.snapshot.id, what or otherwise)
+            if what or claims or annotations:  # the console is no news to whoever reads it
+                log.info("snapshot %d: %s", commit.snapshot.id, what or otherwise)
         return done
 
     def _ready(self, stored: Stored, lineage: Lineage) -> list[Task]:

@@ -14,9 +14,11 @@ from syncd.capture.capturer import Capturer
 from syncd.capture.omissions import Omissions
 from syncd.capture.scanner import Scanner
 from syncd.config.settings import Settings
+from syncd.console.transcript import Transcripts
 from syncd.errors import SyncdError
 from syncd.snapshotter.audit import Audit
 from syncd.snapshotter.commit import Committer
+from syncd.snapshotter.console import ConsoleUploads
 from syncd.snapshotter.deletions import Deletions
 from syncd.snapshotter.index import SyncIndex
 from syncd.snapshotter.order import Order
@@ -75,6 +77,7 @@ class Loop:
         uploads: Uploads,
         requests: Requests,
         on_checkpoint: Callable[[str, str, int | None], None],
+        transcripts: Transcripts,
     ) -> None:
         self.writer = writer
         self._settings = settings
@@ -94,6 +97,7 @@ class Loop:
         )
         self.planner = Planner(index, self.queue, self._deletions, settings.settle)
         self._committer = Committer(settings, writer, index, self.queue, uploads, self._deletions)
+        self._console = ConsoleUploads(transcripts, writer, settings.trial or "")
         self._rounds = itertools.count()
         self._pass_at = self._early_pass_at = self._saves_at = self._retry_at = -math.inf
         self._commit_by = math.inf
@@ -238,7 +242,10 @@ class Loop:
         self.omissions = [*map(str, self._find_omissions(self._scanner.views.values()))]
         stored, now = self._uploads.stored, time.monotonic
         try:
-            tasks = self._committer.commit(self._scanner.views, self._requests.notes)
+            if self._console.look():
+                self.audit.freshen(has_failed=False)
+            console = [*self._console.changes(self._uploads.stored)]
+            tasks = self._committer.commit(self._scanner.views, self._requests.notes, console)
             for task in tasks:
                 if task.is_checkpoint:
                     self._order.safe_at[task.trial] = now()

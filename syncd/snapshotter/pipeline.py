@@ -18,6 +18,7 @@ from syncd.capture.capturer import Capturer
 from syncd.capture.readiness import Cause
 from syncd.capture.scanner import Scanner
 from syncd.config.settings import Settings
+from syncd.console.transcript import Transcripts
 from syncd.errors import StoreError, SyncdError
 from syncd.snapshotter.index import SyncIndex
 from syncd.snapshotter.loop import Flush, Loop, Requests
@@ -240,7 +241,7 @@ class SnapshotPipeline:
         )
         return Loop(
             settings, self._scanner, self._capturer, writer, index, uploads, self._requests,
-            self._on_checkpoint,
+            self._on_checkpoint, Transcripts(self._state_dir),
         )  # fmt: skip
 
     def _enforce_the_budget(self) -> float:

@@ -1,0 +1,60 @@
+"""The output of a job's commands, from one attempt to the next."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from syncd.base.threads import wait_until
+from syncd.base.timing import Deadline
+from syncd.config.settings import Settings
+from syncd.console.scribe import Orders
+from syncd.console.tap import Tap
+from syncd.console.transcript import Transcripts
+from syncd.run.command import Command
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_RECORD = 60.0
+
+
+class Output:
+    def __init__(self, settings: Settings, state_dir: Path) -> None:
+        self._settings = settings
+        self._transcripts = Transcripts(state_dir)
+        self._taps: list[Tap] = []
+
+    def start(
+        self, arguments: Sequence[str], environment: Mapping[str, str], attempt: int
+    ) -> Command:
+        """Start the command, with our own streams if its output is not to be kept, or cannot be."""
+        if not (tap := self._tap(environment, attempt)):
+            return Command(arguments, environment, {})
+        self._taps.append(tap)
+        try:
+            return Command(arguments, environment, tap.streams)
+        finally:
+            tap.release()
+
+    def finish(self, give_up: Callable[[], bool]) -> None:
+        """The command has ended. Wait until the transcript has its last words."""
+        patience = Deadline(_SECONDS_TO_RECORD)
+        for tap in self._taps[-1:]:
+            tap.finish()
+            wait_until(tap.is_recorded.is_set, lambda: patience.is_over() or give_up())
+
+    def is_forwarded(self) -> bool:
+        """A slow reader must be waited for, since in a container the relay ends with us."""
+        return all(tap.is_forwarded.is_set() for tap in self._taps)
+
+    def _tap(self, environment: Mapping[str, str], attempt: int) -> Tap | None:
+        settings = self._settings
+        if settings.no_console:
+            return None
+        try:
+            directory = self._transcripts.directory(
+                self._transcripts.begin(attempt, settings.node_rank)
+            )
+            return Tap(Orders(str(directory), settings.log_format), environment)
+        except OSError as error:
+            log.warning("the console of attempt %d is not kept: %s", attempt, error)
+            return None
