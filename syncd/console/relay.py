@@ -147,13 +147,15 @@ def read_all(descriptor: int) -> bytes | None:
 def relay(routes: dict[int, int], control: int, group: int, scribe: list[str]) -> None:
     """`routes` leads from each source to 1 or 2. A byte on `control` says the command has ended."""
     terminals = [Terminal(ours, real, group) for ours, real in routes.items() if os.isatty(ours)]
-    backlog, has_synced = Backlog(scribe, control), False
+    backlog, has_synced, moved = Backlog(scribe, control), False, 0
     poll = select.poll()
     for descriptor in (*routes, control):
         poll.register(descriptor, select.POLLIN)
     while routes:
         ready = dict(poll.poll(1000 * _RESIZE_SECONDS if terminals else None))
         has_ended = control in ready and _is_asked(control, poll)
+        if moved < _FLOOD_BYTES:
+            time.sleep(_TERMINAL_REST if terminals else _PIPE_REST)
         # Read from last to first, so that no line of stdout comes after a later one of stderr.
         found = {source: read_all(source) for source in reversed(routes)}
         for terminal in terminals:
@@ -169,8 +171,7 @@ def relay(routes: dict[int, int], control: int, group: int, scribe: list[str]) -
             has_synced = True
             write_all(control, FORWARDED)
             backlog.add(SYNC)
-        elif sum(len(data or b"") for data in found.values()) < _FLOOD_BYTES:
-            time.sleep(_TERMINAL_REST if terminals else _PIPE_REST)
+        moved = sum(len(data or b"") for data in found.values())
     backlog.close()
 
 

@@ -33,7 +33,9 @@ class Signals:
     def next(self, timeout: float) -> Signal | None:
         """None after `timeout`, or as soon as a child has ended."""
         if sys.platform == "linux":
-            if not (info := signal.sigtimedwait(self._numbers, timeout)):
+            info = signal.sigtimedwait(self._numbers, timeout)
+            # Python returns garbage if the time ran out while we were stopped, as by Ctrl-Z.
+            if not info or info.si_signo not in self._numbers:
                 return None
             number, may_be_typed = info.si_signo, info.si_code == _SI_KERNEL
         else:

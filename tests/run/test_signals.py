@@ -23,7 +23,8 @@ assert not signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 print("name?", flush=True)
 print("hello", input(), sys.stdout.isatty(), flush=True)
 while (info := signal.sigwaitinfo(numbers)).si_signo != signal.SIGTERM:
-    print(signal.Signals(info.si_signo).name, "relayed" if info.si_pid else "typed", flush=True)
+    how = "relayed" if info.si_pid else "typed"
+    print(f"{signal.Signals(info.si_signo).name} {how}", flush=True)  # in one piece
 sys.exit(5)
 """
 
