@@ -78,6 +78,8 @@ class Servant:
             case messages.Announce(trial, state):
                 daemon.announce(trial, cast(State, state))
                 self._states[trial] = state
+            case messages.AnnounceJob(state, began):
+                daemon.announce_job(cast(State, state), began)
             case messages.Annotate(trial, notes):
                 daemon.annotate(trial, notes)
             case messages.RequestPass():

@@ -20,6 +20,7 @@ from syncd.capture.survey import describe_files, describe_left_out
 from syncd.capture.view import TrialView
 from syncd.config.settings import Settings
 from syncd.daemon import wiring
+from syncd.daemon.heart import Heart
 from syncd.daemon.quiescence import wait_until_quiet
 from syncd.daemon.reporting.builder import ReportBuilder
 from syncd.daemon.reporting.health import Health
@@ -75,6 +76,7 @@ class Daemon:
                 self._working_time,
                 self._on_checkpoint,
             )
+        self._heart = Heart(settings, self._scanner, catalog, self._snapshots)
         self._reporter: Reporter | None = None
         self._endpoint: Endpoint | None = None
         self._started_ns = time.time_ns()
@@ -107,6 +109,7 @@ class Daemon:
             self.close()
             raise
         repeat("scanner", self._scan, self._is_closed, _SCAN_SECONDS)
+        self._heart.start(self._is_closed)
 
     def begin_attempt(self, trial: TrialDirectory) -> None:
         """Say that a trial starts, or starts again. This node then takes it and its runs over.
@@ -122,6 +125,7 @@ class Daemon:
             raise UsageError(f"{state!r} is not a state", f"give one of {', '.join(states)}")
         self._scanner.scan()
         self._metrics.announce(self._name(self._directory(trial)), state)
+        self._heart.announce(self._directory(trial), state)
 
     def request_pass(self) -> None:
         """Have a pass start within seconds, however long the interval is. Does not wait for it."""
@@ -147,7 +151,9 @@ class Daemon:
             if self._last is None and not self._lock:
                 return Status(problems=("the daemon is not running",))
             try:
-                self._last = self._last or self._last_pass(crashed=crashed)
+                if self._last is None:
+                    self._last = self._last_pass(crashed=crashed)
+                    self._heart.end(self._last, self._closing_time, crashed=crashed)
             finally:
                 self.close()
             return self._last
@@ -178,6 +184,7 @@ class Daemon:
         name = self._name(self._directory(trial))
         self._scanner.scan()  # so that it follows the rows of files that are new
         self._metrics.begin_attempt(name)
+        self._heart.announce(self._directory(trial), "running")
         return lambda: self._metrics.has_heard(name)
 
     def take_over(self, trial: TrialDirectory) -> Callable[[], bool]:
@@ -190,6 +197,9 @@ class Daemon:
     def annotate(self, trial: TrialDirectory, notes: Mapping[str, str]) -> None:
         if self._snapshots:
             self._snapshots.annotate(self._directory(trial), notes)
+
+    def announce_job(self, state: State, began: float) -> None:
+        self._heart.announce_job(state, began)
 
     def note_ending(self, ending: Ending) -> None:
         self._capturer.endings.record(ending)
@@ -270,6 +280,8 @@ class Daemon:
         flush = snapshots.flush(deadline) if snapshots else None
         give_up = self._metrics.flush(deadline)
         is_stored = flush and wait_until(flush.is_over.is_set, flush.give_up)
+        if is_final:
+            self._heart.finish(deadline)
         # Each side has now learnt something for the other: checkpoints to note, and links to runs.
         self._metrics.drain(give_up)
         status = self._status(flush)

@@ -36,6 +36,13 @@ class Announce(_Message):
     state: str
 
 
+class AnnounceJob(_Message):
+    """Never answered either."""
+
+    state: str
+    began: float
+
+
 class Annotate(_Message):
     trial: str
     notes: dict[str, str]
@@ -71,6 +78,7 @@ Order = (
     | CountAttempt
     | TakeOver
     | Announce
+    | AnnounceJob
     | Annotate
     | RequestPass
     | Hurry

@@ -139,6 +139,10 @@ class DaemonProcess:
     def upload_progress(self) -> tuple[int, int]:
         return self._progress.upload
 
+    def announce_job(self, state: State, began: float) -> None:
+        """For the store's heartbeat, which covers all trials that have moved since `began`."""
+        self._order(messages.AnnounceJob(state, began))
+
     def note_ending(self, ending: Ending) -> None:
         self._order(messages.Ended(ending), subject=ending)
 

@@ -180,6 +180,7 @@ class Job:
         self._meanwhile(lambda: self._output.finish(give_up), lambda: False)
 
     def _begin(self, attempt: Attempt, trials: CommandTrials) -> ResumeCheck | None:
+        self._daemon.announce_job("running", self._preparation.since_ns / 1e9)
         for trial in trials.now():
             self._daemon.begin_attempt(trial)
         check = attempt.resume_from and self._preparation.resume_check(attempt.resume_from)
@@ -209,6 +210,7 @@ class Job:
         # A paused command may yet log elsewhere, and nothing would end the root's run then.
         for trial in trials.now() if is_paused else trials.at_the_end():
             self._daemon.announce(trial, state)
+        self._daemon.announce_job(state, self._preparation.since_ns / 1e9)
         status = self._daemon.stop(crashed=bool(self._code))
         if not self._ending and (left := subreaper.children_in_our_session()):
             processes = ", ".join(map(str, sorted(left)))
