@@ -126,4 +126,4 @@ def test_two_ranks_move_fail_and_finish_as_one_run(tmp_path, mlflow_project):
     syncd("restore", tmp_path / "store", tmp_path / "copy")
     assert load(tmp_path / "copy/step_3") == 3
     with Store(tmp_path / "store") as store:
-        assert not store.snapshot().list(PARTS)
+        assert {*store.snapshot().list(PARTS)} == {"console"}
