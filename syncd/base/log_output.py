@@ -7,7 +7,7 @@ import sys
 import time
 from datetime import UTC, datetime
 
-from syncd.base.redaction import redact
+from syncd.base.redaction import redact_setting
 
 
 def printable(text: str) -> str:
@@ -24,7 +24,7 @@ class _LineFormatter(logging.Formatter):
         lines = [f"{when} syncd:{level} {record.getMessage()}"]
         if record.exc_info:
             lines.extend(self.formatException(record.exc_info).splitlines())
-        return "\n".join(printable(redact(line)) for line in lines)
+        return "\n".join(printable(redact_setting(line)) for line in lines)
 
 
 class _JsonFormatter(logging.Formatter):
@@ -33,10 +33,10 @@ class _JsonFormatter(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": redact(record.getMessage()),
+            "message": redact_setting(record.getMessage()),
         }
         if record.exc_info:
-            fields["exception"] = redact(self.formatException(record.exc_info))
+            fields["exception"] = redact_setting(self.formatException(record.exc_info))
         return json.dumps(fields)
 
 
