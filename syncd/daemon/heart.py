@@ -198,6 +198,10 @@ class Heart:
                 state = "paused" if self._job.state else None
             if state or items[name] or seen.moved >= self._started:
                 pulses[name] = Pulse(state, moved, items[name], sizes[name])
+        for directory, said in self._said.items():  # a trial may hang before it has any file
+            if directory not in self._seen and (self._settings.root / directory).is_dir():
+                is_cut_short = self._has_ended and said.state == "running"
+                pulses[self._name(directory)] = Pulse(None if is_cut_short else said.state, said.at)
         return pulses
 
     def _state(self, directory: str) -> State | None:
