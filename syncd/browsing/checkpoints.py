@@ -7,11 +7,12 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from syncd.base import paths
 from syncd.base.words import listed
+from syncd.browsing.keys import key_shown_as
 from syncd.browsing.logs import Logs, Series
 from syncd.browsing.matching import agreed, points_at
 from syncd.browsing.position import (
@@ -41,6 +42,10 @@ _RUN_NOTE = "run "
 _KEYS_SHOWN = 12
 
 
+class UnknownMetricError(UsageError):
+    """No log of a store's checkpoints has the metric."""
+
+
 @dataclass(frozen=True, slots=True)
 class Listed:
     trial: str
@@ -61,6 +66,8 @@ class Listed:
 
     runs: list[str]
     """Links to the trial's runs."""
+
+    store: str
 
 
 @dataclass(slots=True)
@@ -101,11 +108,16 @@ def list_checkpoints(
             current=is_current,
             url=url_of(store, version.path, None if is_current else version.last),
             runs=runs[version.trial],
+            store=store.url,
         )
         listed.append(scorer.score(item, version) if scorer else item)
     if scorer and listed:
         scorer.check_metric()
     listed.sort(key=lambda item: (item.trial, item.step is None, item.step or 0, item.path))
+    return ranked(listed, lowest=lowest)
+
+
+def ranked(listed: Iterable[Listed], *, lowest: bool) -> list[Listed]:
     sign = 1 if lowest else -1
     return sorted(listed, key=lambda item: (item.value is None, sign * (item.value or 0)))
 
@@ -149,13 +161,13 @@ class _Scorer:
             return item
         in_name = dict(_VALUE_IN_NAME.findall(names.file_name(version.path)))
         self._logs.keys.update(in_name)
-        if value is None and self._logs.metric in in_name:
-            value = float(in_name[self._logs.metric])
+        if value is None and (key := key_shown_as(self._logs.metric, in_name)):
+            value = float(in_name[key])
         return replace(item, step=item.step if step is None else step, value=value)
 
     def check_metric(self) -> None:
         metric, keys = self._logs.metric, sorted(self._logs.keys)
-        if metric in keys:
+        if any(key_shown_as(metric, [key]) for key in keys):
             return
         close = difflib.get_close_matches(metric, keys, n=3, cutoff=0.7)
         close += [key for key in keys if metric.lower() in key.lower() and key not in close]
@@ -164,7 +176,7 @@ class _Scorer:
             remedy = (
                 f"did you mean {' or '.join(close[:3])}?" if close else "name them with --metrics"
             )
-        raise UsageError(f"the checkpoints' logs have no metric {metric}", remedy)
+        raise UnknownMetricError(f"the checkpoints' logs have no metric {metric}", remedy)
 
     def _find(self, version: _Version) -> tuple[int | None, float | None]:
         """The trainer's step, and the metric there."""
@@ -191,7 +203,8 @@ class _Scorer:
         if result := marked_result(holder, version.path):
             numbers = {k: v for k, v in flatten(result).items() if isinstance(v, int | float)}
             self._logs.keys.update(numbers)
-            step, value = result.get("training_iteration"), numbers.get(self._logs.metric, math.nan)
+            step = result.get("training_iteration")
+            value = numbers.get(key_shown_as(self._logs.metric, numbers) or "", math.nan)
             return step if isinstance(step, int) else None, value if math.isfinite(value) else None
         logs.append(self._logs.of_ray_train(holder, paths.parent_of(version.path)))
         points = [point for series in logs for point in series.points]

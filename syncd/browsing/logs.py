@@ -10,8 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 from syncd.base import paths
+from syncd.browsing.keys import distance_of, key_shown_as
 from syncd.errors import StoreError, SyncdError
-from syncd.metrics.readers import Catalog, Reader, ReadRequest, Record, Source, names
+from syncd.metrics.readers import Catalog, Reader, ReadRequest, Record, Source, axis, names
+from syncd.metrics.readers.csv import CsvReader
+from syncd.metrics.readers.history import HistoryReader
+from syncd.metrics.readers.jsonl import JsonLinesReader
 from syncd.metrics.readers.lines import Place
 from syncd.metrics.readers.ray import RayReader
 from syncd.metrics.readers.values import find_step_key, flatten, make_record
@@ -39,6 +43,9 @@ class Series:
     """What one version of a log says."""
 
     points: list[Point] = field(default_factory=list)
+
+    by_key: dict[str, list[Point]] = field(default_factory=dict)
+    """Of each key that may be the metric. `points` are those of the likeliest."""
 
     epochs: dict[int | None, float] = field(default_factory=dict)
     """By step, from all rows: event files have the epoch in a row of its own."""
@@ -73,7 +80,9 @@ class Logs:
                 old = self.read(then, trial, path)
                 if path not in later or logs[path].points[: len(old.points)] != old.points:
                     logs[path] = old
-        return logs
+        # One log's `loss` is not the `train/loss` that another has under that very name.
+        meant = key_shown_as(self.metric, {key for each in logs.values() for key in each.by_key})
+        return {p: each for p, each in logs.items() if meant in each.by_key or not each.by_key}
 
     def read(self, snapshot: Snapshot, top: str, path: str) -> Series:
         """`top` is the directory that `path` is under."""
@@ -85,7 +94,7 @@ class Logs:
             apart = Source(path, f"{source.prefix}{names.subject(path)}/")
             try:
                 with snapshot.open(stored) as file:
-                    for record in _records(self._reader(path), file, path):
+                    for record in read_records(self._reader(path), file, ReadRequest(path)):
                         # Trackers show "critic/loss" if a log beside critic.csv has a loss too.
                         is_meant = any(apart.prefix + key == self.metric for key in record.values)
                         named = apart if is_meant else source
@@ -109,8 +118,13 @@ class Logs:
         return series
 
     def _reader(self, path: str) -> Reader:
-        reader = self._catalog.reader(path)
+        reader = HistoryReader() if self._is_history(path) else self._catalog.reader(path)
         return _RayReaderWithCheckpoints() if isinstance(reader, RayReader) else reader
+
+    def _is_history(self, path: str) -> bool:
+        """Whether it may be one JSON document with all rows, which only its content would prove."""
+        is_own = not (names.is_tracker_copy(path) or names.is_named_as_examples(path))
+        return is_own and HistoryReader().claims(path) and not self._catalog.is_metrics(path)
 
     def _add(self, series: Series, record: Record, prefix: str) -> None:
         numbers = {k: v for k, v in record.values.items() if isinstance(v, int | float)}
@@ -120,10 +134,17 @@ class Logs:
             series.epochs[record.step] = epoch
         series.last_step = max(series.last_step, record.step or 0)
         series.counts_epochs |= "epoch" in (record.step_key or "").lower()
-        if (value := numbers.get(self.metric)) is not None:
+        for key in (key for key in numbers if distance_of(key, self.metric) is not None):
+            if key not in series.by_key:
+                series.by_key[key] = []
+                series.points = series.by_key.get(
+                    key_shown_as(self.metric, series.by_key) or "", []
+                )
             name = record.values.get(prefix + _RAY_CHECKPOINT)
-            finite = value if math.isfinite(value) else None
-            series.points.append(Point(record.step, epoch, finite, str(name) if name else None))
+            finite = numbers[key] if math.isfinite(numbers[key]) else None
+            series.by_key[key].append(
+                Point(record.step, epoch, finite, str(name) if name else None)
+            )
 
     def _files(self, snapshot: Snapshot, trial: str) -> dict[str, File]:
         """Without the copies in checkpoints, and the logs of trials nested in this one."""
@@ -131,13 +152,13 @@ class Logs:
             record = snapshot.trial(trial)
             apart = {*snapshot.trials(below=trial), *(record.checkpoints if record else ())}
             apart.discard(trial)
-            self._found[snapshot.id, trial] = {
-                inner: entry
+            files = {
+                path[len(trial) :].lstrip("/"): entry
                 for path, entry in snapshot.walk(trial)
-                if isinstance(entry, File)
-                and self._catalog.is_metrics(inner := path[len(trial) :].lstrip("/"))
-                and apart.isdisjoint(paths.ancestors(path))
+                if isinstance(entry, File) and apart.isdisjoint(paths.ancestors(path))
             }
+            logs = [*filter(self._catalog.is_metrics, files)] or filter(self._is_history, files)
+            self._found[snapshot.id, trial] = {path: files[path] for path in logs}
         return self._found[snapshot.id, trial]
 
 
@@ -149,14 +170,23 @@ class _RayReaderWithCheckpoints(RayReader):
         return dataclasses.replace(record, values={**record.values, _RAY_CHECKPOINT: name})
 
 
-def _records(reader: Reader, file: BinaryIO, path: str) -> Iterator[Record]:
-    request, has_steps = ReadRequest(path, closed=True), False
-    while (batch := reader.read(file, request)).offset != request.offset:
+def read_records(reader: Reader, file: BinaryIO, request: ReadRequest) -> Iterator[Record]:
+    """To the end of a file that no one writes, with the steps that a tracker would get."""
+    request, has_steps = dataclasses.replace(request, closed=True), False
+    while True:
+        file.seek(request.offset)
+        if (batch := reader.read(file, request)).offset == request.offset:
+            return
+        if not (has_steps or request.step_key) and type(reader) in (CsvReader, JsonLinesReader):
+            better = axis.better_step_key(batch.records, batch.step_key)
+            if better not in (None, axis.ROW_NUMBER):
+                request = dataclasses.replace(request, step_key=better)
+                continue
         has_steps = has_steps or any(record.step is not None for record in batch.records)
         if batch.records and not has_steps:
             return  # a table of data, which may be huge
         yield from batch.records
-        request = ReadRequest(path, batch.offset, batch.memo, closed=True)
+        request = dataclasses.replace(request, offset=batch.offset, memo=batch.memo)
 
 
 def _plainly_extends(later: File | None, earlier: File) -> bool:
