@@ -19,12 +19,13 @@ from syncd.base.log_output import start_logging
 from syncd.base.tuning import tune_process
 from syncd.cli._help import Command, Group
 from syncd.cli._terminal import open_closed_streams
+from syncd.cli._urls import taking_urls
 from syncd.errors import SyncdError
 
 log = logging.getLogger(__name__)
 
 _INTERRUPTED = 130
-_FIRST = ("watch", "run", "status", "flush", "doctor", "restore", "snapshots", "checkpoints")
+_FIRST = ("watch", "run", "status", "flush", "doctor", "get", "restore", "snapshots", "checkpoints")
 
 
 def main() -> None:
@@ -66,7 +67,7 @@ def create_app(wanted: str = "") -> typer.Typer:
             cls=Command,
             rich_help_panel=module.PANEL.title,
             epilog=module.EXAMPLE,
-        )(module.command)
+        )(taking_urls(module.command))
     return app
 
 

@@ -1,16 +1,22 @@
 """What the commands that read a store share."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
-from syncd.errors import UsageError
+from syncd.errors import SyncdError, UsageError
+
+log = logging.getLogger(__name__)
 
 AtOption = Annotated[
     str | None,
     typer.Option(metavar="TIME", help="The last snapshot by then: '2026-03-01 14:30', '2h ago'."),
+]
+TrialOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Of a store, only this trial and those in it.")
 ]
 
 
@@ -24,6 +30,14 @@ def looking_in(snapshot: int, path: str) -> Iterator[None]:
             f"cannot read {path or '.'} in snapshot {snapshot}: {error.strerror}",
             "`syncd ls` shows what it has",
         ) from None
+
+
+def fail_with(failures: Sequence[SyncdError]) -> None:
+    """After the answers of the other stores under a prefix."""
+    for failure in failures[:-1]:
+        log.error("%s", failure)
+    if failures:
+        raise failures[-1]
 
 
 def numbers(ids: Sequence[int]) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from syncd.base.words import abridged, count
-from syncd.cli._terminal import Colour, coloured, format_table, width_of, wrapped
+from syncd.cli._terminal import Colour, Line, fitted, format_table, width_of, wrapped
 from syncd.config.units import format_age, format_size
 from syncd.daemon.reporting.client import StatusView
 from syncd.daemon.reporting.report import TrialReport
@@ -15,8 +15,6 @@ _COLOURS: dict[str, Colour] = {"waiting": "yellow", "failing": "red"}
 _WAITING_SHOWN = 5
 _PROBLEMS_SHOWN = 5
 
-Line = tuple[str, Colour | None]
-
 
 def render(view: StatusView, width: int | None = None, height: int | None = None) -> list[str]:
     """With a `height`, what is not safe comes first and the rest is cut."""
@@ -24,19 +22,7 @@ def render(view: StatusView, width: int | None = None, height: int | None = None
     if height:
         trials = tuple(sorted(trials, key=lambda t: (t.state != "failing", t.state == "safe")))
     top, bottom = list(_heading(view, width)), list(_summary(view, width))
-    body = list(_trials(trials, width))
-
-    def rows(lines: Sequence[Line]) -> int:
-        return sum(max(1, -(-width_of(line) // width)) if width else 1 for line, _ in lines)
-
-    if height and rows(body) > (room := height - rows(top) - rows(bottom) - 2):
-        body = body[: max(0, room)]
-        while body and rows(body) >= room:
-            body.pop()
-        body.append(("... more in `syncd status`", "dim"))
-    blank: list[Line] = [("", None)]
-    lines = [*top, *blank, *body, *(blank if body else ()), *bottom]
-    return [coloured(line, colour) for line, colour in lines]
+    return fitted(top, list(_trials(trials, width)), bottom, width, height)
 
 
 def _heading(view: StatusView, width: int | None) -> Iterator[Line]:

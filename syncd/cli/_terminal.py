@@ -18,6 +18,7 @@ from syncd.config.units import format_size
 log = logging.getLogger(__name__)
 
 Colour = Literal["red", "green", "yellow", "dim"]
+Line = tuple[str, Colour | None]
 
 _COLOUR_CODES = {"red": 31, "green": 32, "yellow": 33, "dim": 2}
 _PROGRESS_LINE_SECONDS = 10.0
@@ -53,7 +54,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], right: str
 def format_table(
     header: Sequence[str], rows: Iterable[Sequence[str]], right: str = ""
 ) -> list[str]:
-    table = [list(header), *([printable(cell) for cell in row] for row in rows)]
+    table = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(width_of, column)) for column in zip(*table, strict=True)]
     pads = [str.rjust if title in right.split() else str.ljust for title in header]
     return [
@@ -97,6 +98,24 @@ def coloured(line: str, colour: Colour | None) -> str:
     if colour and is_wanted and sys.stdout.isatty():
         return f"\x1b[{_COLOUR_CODES[colour]}m{line}\x1b[0m"
     return line
+
+
+def fitted(
+    top: list[Line], body: list[Line], bottom: list[Line], width: int | None, height: int | None
+) -> list[str]:
+    """The three parts, coloured, with as much of the body as fits a screen of that `height`."""
+
+    def rows(lines: Sequence[Line]) -> int:
+        return sum(max(1, -(-width_of(line) // width)) if width else 1 for line, _ in lines)
+
+    if height and rows(body) > (room := height - rows(top) - rows(bottom) - 2):
+        body = body[: max(0, room)]
+        while body and rows(body) >= room:
+            body.pop()
+        body.append(("... more in `syncd status`", "dim"))
+    blank: list[Line] = [("", None)]
+    lines = [*top, *blank, *body, *(blank if body else ()), *bottom]
+    return [coloured(line, colour) for line, colour in lines]
 
 
 @contextmanager

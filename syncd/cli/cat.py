@@ -16,7 +16,9 @@ EXAMPLE = "syncd cat s3://bucket/sweep trial-7/metrics.csv"
 
 def command(
     store: StoreArgument,
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, or a link to one.")],
+    path: Annotated[
+        str, typer.Argument(metavar="[PATH]", help="A file, unless STORE is its URL.")
+    ] = "",
     snapshot: SnapshotOption = None,
     at: AtOption = None,
 ) -> None:

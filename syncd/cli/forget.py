@@ -18,8 +18,11 @@ EXAMPLE = "syncd forget s3://bucket/sweep trial-7/secrets.yaml --purge"
 def command(
     store: StoreArgument,
     tops: Annotated[
-        list[str], typer.Argument(metavar="PATH...", help="Files, directories or trials.")
-    ],
+        list[str] | None,
+        typer.Argument(
+            metavar="PATH...", help="Files, directories or trials, unless STORE is one's URL."
+        ),
+    ] = None,
     purge: Annotated[
         bool,
         typer.Option("--purge", help="Also erase them from all older snapshots, beyond recovery."),
@@ -29,7 +32,7 @@ def command(
     from syncd.base import paths
     from syncd.store import Store
 
-    if not all(map(paths.normalize, tops)):  # as from a shell variable that is not set
+    if not tops or not all(map(paths.normalize, tops)):  # as from a shell variable that is not set
         raise UsageError("that path is the whole store", "name the files or trials to forget")
     with Store(store) as opened:
         result = opened.forget(tops, purge)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from syncd.cli import main
-from tests.store.conftest import _no_fsync, store, url, writer  # noqa: F401
+from tests.store.conftest import _no_fsync, other, store, url, writer  # noqa: F401
 
 
 @pytest.fixture
