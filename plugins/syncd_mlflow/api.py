@@ -69,6 +69,12 @@ def error_for(code: str, message: str) -> TrackerError:
     return kinds.get(code, TrackerError)(f"MLflow answered {code}: {message}")
 
 
+def require_reach(artifact_uri: str) -> None:
+    """For a remote server. Its client would take the server's own path for one on this node."""
+    if artifact_uri.startswith(("/", "file:")):
+        raise TrackerError("the server keeps artifacts on its own disk, and does not serve them")
+
+
 class Api(Protocol):
     def experiment(self, name: str) -> tuple[str, bool]:
         """Its id, and whether it is deleted."""
@@ -89,6 +95,13 @@ class Api(Protocol):
 
     def upload(self, run: str, file: str, folder: str) -> None:
         """Make a local file an artifact in a folder of the run."""
+
+    def create_model(self, name: str) -> None: ...
+
+    def create_version(
+        self, name: str, source: str, run: str | None, tags: Mapping[str, str]
+    ) -> str:
+        """Returns its number."""
 
     def log(
         self,

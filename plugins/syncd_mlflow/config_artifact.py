@@ -21,9 +21,6 @@ class ConfigArtifact:
         self._api = api
         self._id = data.id
         self._url = url
-        # The client would take the server's own path for one on this node.
-        is_a_path = data.artifact_uri.startswith(("/", "file:"))
-        self._is_out_of_reach = is_a_path and url.startswith("http")
         self._uploaded: Mapping[str, object] | None = None
 
     def keep(self, config: Mapping[str, object], unlisted: Mapping[str, str]) -> bool:
@@ -55,8 +52,6 @@ class ConfigArtifact:
             except Exception as error:  # noqa: BLE001 - each artifact store has its own errors
                 outcome.put(str(error) or repr(error))
 
-        if self._is_out_of_reach:
-            return "the server keeps artifacts on its own disk, and does not serve them"
         outcome: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         spawn("artifact", upload)
         try:

@@ -10,12 +10,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import requests
 
 from syncd.errors import TrackerError
 from syncd.metrics import TrackerBusyError, TrackerDeniedError
-from syncd_mlflow.api import Point, RunData, error_for
+from syncd_mlflow.api import Point, RunData, error_for, require_reach
 
 _CONNECT_SECONDS = 10
 _HISTORY_PAGE = 25_000
@@ -30,6 +31,7 @@ class RestApi:
     def __init__(self, uri: str) -> None:
         self._uri = uri.rstrip("/")
         self._local = threading.local()
+        self._homes: dict[str, str] = {}
 
     def experiment(self, name: str) -> tuple[str, bool]:
         found = self._call("GET", "experiments/get-by-name", experiment_name=name)["experiment"]
@@ -69,9 +71,26 @@ class RestApi:
             query["page_token"] = token
 
     def upload(self, run: str, file: str, folder: str) -> None:
+        home = self._homes[run] = self._homes.get(run) or self.run(run).artifact_uri
+        if served := re.fullmatch(r"mlflow-artifacts:/([^/].*)", home):
+            path = quote(f"{served[1]}/{folder}/{Path(file).name}")
+            with open(file, "rb") as content:
+                self._request("PUT", f"mlflow-artifacts/artifacts/{path}", data=content)
+            return
+        require_reach(home)
         from syncd_mlflow.sdk import SdkApi  # only the client knows every kind of artifact store
 
         SdkApi(self._uri).upload(run, file, folder)
+
+    def create_model(self, name: str) -> None:
+        self._call("POST", "registered-models/create", name=name)
+
+    def create_version(
+        self, name: str, source: str, run: str | None, tags: Mapping[str, str]
+    ) -> str:
+        fields = {"name": name, "source": source, "tags": _pairs([*tags.items()]), "run_id": run}
+        created = self._call("POST", "model-versions/create", **fields)
+        return str(created["model_version"]["version"])
 
     def log(
         self,
@@ -91,15 +110,18 @@ class RestApi:
         )  # fmt: skip
 
     def _call(self, method: str, endpoint: str, /, **fields: Any) -> Any:
+        where = "params" if method == "GET" else "json"
+        return self._request(method, f"mlflow/{endpoint}", **{where: fields})
+
+    def _request(self, method: str, path: str, **content: Any) -> Any:
         if not hasattr(self._local, "session"):
             self._local.session = _session()
         session: requests.Session = self._local.session
         try:
             response = session.request(
                 method,
-                f"{self._uri}/api/2.0/mlflow/{endpoint}",
-                params=fields if method == "GET" else None,
-                json=None if method == "GET" else fields,
+                f"{self._uri}/api/2.0/{path}",
+                **content,
                 timeout=(_CONNECT_SECONDS, float(os.getenv("MLFLOW_HTTP_REQUEST_TIMEOUT") or 60)),
                 verify=session.verify,  # or REQUESTS_CA_BUNDLE would outrank MLflow's variables
             )

@@ -16,6 +16,7 @@ from syncd.metrics import (
     Checkpoint,
     Claim,
     Details,
+    Extras,
     Receipt,
     Row,
     RowRefusedError,
@@ -25,9 +26,11 @@ from syncd.metrics import (
 from syncd_mlflow.api import Api, MissingError, Point, RunData
 from syncd_mlflow.clock import Timetable
 from syncd_mlflow.config_artifact import ConfigArtifact
+from syncd_mlflow.consoles import Consoles
+from syncd_mlflow.extras import ATTEMPTS, COUNTED, attempt_tags, current_tags, system_points
 from syncd_mlflow.names import ATTEMPT, INCOMPLETE, ROW, UNSET, legal_name
 from syncd_mlflow.omissions import Omissions
-from syncd_mlflow.writer import Writer
+from syncd_mlflow.writer import POINTS_PER_REQUEST, Writer
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +55,14 @@ _ENDS: Mapping[str, Literal["finished", "failed"]] = {
 
 class MlflowRun:
     def __init__(
-        self, api: Api, data: RunData, url: str, tags: Mapping[str, str], *, last_params: bool
+        self,
+        api: Api,
+        data: RunData,
+        url: str,
+        tags: Mapping[str, str],
+        consoles: Consoles,
+        *,
+        last_params: bool,
     ) -> None:
         self.id = data.id
         self.url = url
@@ -69,6 +79,9 @@ class MlflowRun:
         self._refused_details: dict[str, str] = {}
         self._refused_checkpoints: dict[str, str] = {}
         self._offered: str | None = None
+        self._consoles = consoles
+        self._newest: str | None = None
+        self._samples = data.latest[COUNTED].step + 1 if COUNTED in data.latest else 0
         self._artifact = ConfigArtifact(api, data, url)
 
     @property
@@ -157,10 +170,33 @@ class MlflowRun:
     def note(self, checkpoint: Checkpoint) -> None:
         name, url = legal_name(checkpoint.path, _CHECKPOINT), text(checkpoint.url)
         if self._data.tags.get(self._writer.name("tag", name)) != url:
-            tags = self._within_bound(_CHECKPOINT, {name: url}) | {_NEWEST_CHECKPOINT: url}
+            tags = self._within_bound(_CHECKPOINT, {name: url}) | {
+                _NEWEST_CHECKPOINT: self._newest or url
+            }
             if len(refused := self._set_tags(tags)) == len(tags):
                 part = f"the checkpoint {checkpoint.path!r}"
                 self._refused_checkpoints[part] = refused[_NEWEST_CHECKPOINT]
+
+    def refer(self, checkpoint: Checkpoint, newest: Checkpoint) -> None:
+        self._newest = text(newest.url)
+        self.note(checkpoint)
+
+    def printed(self) -> Mapping[str, int]:
+        return self._consoles.printed(self.id)
+
+    def show(self, extras: Extras) -> None:
+        for printed in extras.printed:
+            self._consoles.add(self.id, printed)
+        tags = current_tags(extras, self._data.tags)
+        if extras.checkpoint:
+            tags[_NEWEST_CHECKPOINT] = self._newest = text(extras.checkpoint.url)
+        self._set_tags(tags | self._within_bound(ATTEMPTS, attempt_tags(extras)))
+        points = []
+        for sample in extras.samples:
+            points += system_points(sample, self._samples)
+            self._samples += 1
+        for start in range(0, len(points), POINTS_PER_REQUEST):
+            self._writer.log(points[start : start + POINTS_PER_REQUEST])
 
     def abandon(self) -> None:
         """Nothing is ever held back."""

@@ -11,11 +11,12 @@ from mlflow.exceptions import MlflowException
 from mlflow.tracking import MlflowClient
 
 from syncd.errors import MissingExtraError
-from syncd_mlflow.api import Point, RunData, error_for
+from syncd_mlflow.api import Point, RunData, error_for, require_reach
 
 
 class SdkApi:
     def __init__(self, uri: str) -> None:
+        self._is_remote = uri.startswith(("http://", "https://"))
         for chatty in ("mlflow", "alembic"):
             logging.getLogger(chatty).setLevel(logging.WARNING)
         with _translated():
@@ -62,8 +63,20 @@ class SdkApi:
             return [_point(metric) for metric in self._client.get_metric_history(run, key)]
 
     def upload(self, run: str, file: str, folder: str) -> None:
+        if self._is_remote:
+            require_reach(self.run(run).artifact_uri)
         with _translated():
             self._client.log_artifact(run, file, folder)
+
+    def create_model(self, name: str) -> None:
+        with _translated():
+            self._client.create_registered_model(name)
+
+    def create_version(
+        self, name: str, source: str, run: str | None, tags: Mapping[str, str]
+    ) -> str:
+        with _translated():
+            return str(self._client.create_model_version(name, source, run, dict(tags)).version)
 
     def log(
         self,

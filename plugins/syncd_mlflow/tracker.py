@@ -4,14 +4,16 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from syncd.errors import MissingExtraError, UsageError
-from syncd.metrics import TrackerDeniedError, TrackerUrl
-from syncd_mlflow.api import Api, ExistsError, MissingError, RunData
+from syncd.metrics import Attempt, Checkpoint, Registration, TrackerDeniedError, TrackerUrl
+from syncd_mlflow.api import Api, ExistsError, InvalidError, MissingError, RunData
+from syncd_mlflow.consoles import Consoles
+from syncd_mlflow.extras import SOURCE, USER
 from syncd_mlflow.names import KEY, ROW
 from syncd_mlflow.run import RESERVED_TAGS, MlflowRun, text
 
@@ -54,6 +56,7 @@ class MlflowTracker:
         self.location = f"mlflow://{self._experiment}?uri={self._server}"
         self._lock = threading.Lock()
         self._api: Api | None = None
+        self._consoles = Consoles(directory, lambda *what: self._connect().upload(*what))
 
     def check(self) -> None:
         with contextlib.suppress(MissingError):
@@ -68,9 +71,38 @@ class MlflowTracker:
                 api.create_experiment(self._experiment)
             experiment = self._find_experiment(api)
         run = _elect(api, experiment, key, text(name)[:250])
-        page = f"{self._server}/#/experiments/{experiment}/runs/{run.id}"
-        url = page if self._is_http else f"runs:/{run.id}"
-        return MlflowRun(api, run, url, self._tags, last_params=self._params == "last")
+        url, is_last = self._url_of(experiment, run), self._params == "last"
+        return MlflowRun(api, run, url, self._tags, self._consoles, last_params=is_last)
+
+    def register(self, checkpoint: Checkpoint, name: str, runs: Sequence[str]) -> Registration:
+        api = self._connect()
+        ids = {url: url.rpartition("/")[2] for url in runs}
+        link = next((url for url in runs if _has_run(api, ids[url])), None)
+        with contextlib.suppress(ExistsError):
+            api.create_model(name)
+        tags = {} if checkpoint.step is None else {"syncd.step": str(checkpoint.step)}
+        source = f"{text(checkpoint.url)}/"  # see SnapshotRepository
+        version = api.create_version(name, source, link and ids[link], tags)
+        return Registration(f"models:/{name}/{version}", link)
+
+    def find_rival(self, attempt: Attempt, root: Path) -> str | None:
+        """A run that the same user's same script has begun since, where a trainer would put it."""
+        api, experiments = self._connect(), {os.getenv("MLFLOW_EXPERIMENT_ID") or "0"}
+        for name in filter(None, {self._experiment, os.getenv("MLFLOW_EXPERIMENT_NAME")}):
+            with contextlib.suppress(MissingError):
+                experiments.add(api.experiment(name)[0])
+        words = set(re.findall(r"[\w-]+", attempt.facts.get("command", "")))
+        since = f"attributes.start_time >= {int(attempt.started * 1000)}"
+        for experiment in experiments:
+            for run in api.search_runs(experiment, since):
+                is_alike = run.tags.get(USER) == attempt.facts.get("user")
+                if (
+                    KEY not in run.tags
+                    and is_alike
+                    and Path(run.tags.get(SOURCE, "")).stem in words
+                ):
+                    return self._url_of(experiment, run)
+        return None
 
     def environment(self, run_id: str) -> Mapping[str, str]:
         return {
@@ -80,7 +112,11 @@ class MlflowTracker:
         }
 
     def close(self) -> None:
-        """Every write has been acknowledged, so nothing is left to do."""
+        self._consoles.close()
+
+    def _url_of(self, experiment: str, run: RunData) -> str:
+        page = f"{self._server}/#/experiments/{experiment}/runs/{run.id}"
+        return page if self._is_http else f"runs:/{run.id}"
 
     def _connect(self) -> Api:
         with self._lock:
@@ -121,6 +157,13 @@ def _elect(api: Api, experiment: str, key: str, name: str) -> RunData:
         if not other.latest:
             api.delete_run(other.id)
     return winner
+
+
+def _has_run(api: Api, run_id: str) -> bool:
+    try:
+        return not api.run(run_id).deleted
+    except (MissingError, InvalidError):
+        return False
 
 
 def _age(run: RunData) -> tuple[int, str]:

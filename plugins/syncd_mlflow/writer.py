@@ -20,7 +20,7 @@ from syncd_mlflow.names import ATTEMPT, KEY, ROW, distinct_name, may_collide
 Pair = tuple[str, str]
 
 _OURS = (ATTEMPT, ROW)
-_POINTS_PER_REQUEST = 1000
+POINTS_PER_REQUEST = 1000
 _PAIRS_PER_REQUEST = 25  # of at most 5,000 characters, to stay below a megabyte
 
 
@@ -102,7 +102,7 @@ class Writer:
             points = self._wanted(row)
             size += len(points)
             # The file store keeps half of a failed batch, and would get that half again.
-            if _colliding(points, names) or (batch and size > _POINTS_PER_REQUEST):
+            if _colliding(points, names) or (batch and size > POINTS_PER_REQUEST):
                 break
             batch.append(points)
         while batch:
@@ -124,8 +124,8 @@ class Writer:
 
     def _log_points(self, points: Sequence[Point]) -> None:
         # Only a row too wide for one request takes several. Its id comes last.
-        for start in range(0, len(points), _POINTS_PER_REQUEST):
-            self.log(points[start : start + _POINTS_PER_REQUEST])
+        for start in range(0, len(points), POINTS_PER_REQUEST):
+            self.log(points[start : start + POINTS_PER_REQUEST])
 
     def log_values(self, values: Sequence[Point]) -> dict[Point, str]:
         """Log what the server takes of one row. Returns the rest, each with its cause."""

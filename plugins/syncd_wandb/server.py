@@ -92,6 +92,10 @@ class Server:
         )
         return {run.id: run for run in runs}
 
+    def mutate(self, mutation: str, **variables: Any) -> Any:
+        self.spend(1)
+        return self._api()._service_api.execute_graphql(mutation, variables)
+
     def translate(self, error: Exception) -> TrackerError:
         if isinstance(error, TrackerError):
             return error

@@ -1,7 +1,6 @@
 """One W&B run inside the worker. It is open in the SDK only while there is something to write."""
 
 import json
-import re
 import shutil
 import tempfile
 import threading
@@ -11,7 +10,9 @@ from typing import Any
 import msgspec
 import wandb
 
-from syncd.metrics import Checkpoint, Claim, Details, Receipt, Row, RowRefusedError, RunView
+from syncd.metrics import Checkpoint, Claim, Details, Extras, Receipt, Row, RowRefusedError, RunView
+from syncd_wandb import artifacts
+from syncd_wandb.extras import Summary, publish
 from syncd_wandb.history import ATTEMPT, ROW, History
 from syncd_wandb.media import as_value
 from syncd_wandb.server import Server, is_failed_query
@@ -78,6 +79,7 @@ class Session:
         self._record = _Record()
         self._history = History(server.spend)
         self._shown: Any = None
+        self._summary: Summary | None = None
         self._run: Any = None
         self._directory: str | None = None
 
@@ -122,6 +124,7 @@ class Session:
         earlier = _record_of(shown).claim
         if earlier and earlier.sender != claim.sender:
             self._history.take_over()
+            self._summary = None
         shown.config[_RECORD] = msgspec.to_builtins(self._record)
         shown._summary = {}  # or `update` would write the summary that it read over a newer one
         shown.update()
@@ -164,10 +167,7 @@ class Session:
                     setattr(self._run, label, value)
 
     def note(self, checkpoint: Checkpoint) -> None:
-        metadata = {"path": _value(checkpoint.path), "step": checkpoint.step}
-        artifact = wandb.Artifact(f"checkpoint-{self.id}", type="model", metadata=metadata)
-        name = re.sub(r"[^\w.=-]", "_", checkpoint.path, flags=re.ASCII)[-200:]
-        artifact.add_reference(_value(checkpoint.url), name=name, checksum=False)
+        artifact = artifacts.reference(f"checkpoint-{self.id}", checkpoint)
         self._server.spend(_TO_NOTE)
         self._open().log_artifact(artifact)
         try:
@@ -175,6 +175,34 @@ class Session:
         except Exception as error:
             if not is_failed_query(error):  # that is only the look-up which follows a good save
                 raise
+
+    def refer(self, checkpoint: Checkpoint) -> None:
+        artifact = artifacts.reference(f"checkpoint-{self.id}", checkpoint)
+        artifacts.save(self._server, self.id, artifact)
+
+    def printed(self) -> dict[str, int]:
+        return self._our_summary().printed
+
+    def show(self, extras: Extras) -> None:
+        summary = self._our_summary()
+        changes = summary.changes(extras)
+        if self._run is None and self._shown.state in {"finished", "failed"} and not extras.is_last:
+            if changes:  # opening the run would make it a running one
+                self._server.spend(1)
+                summary.write(self._server.fetch(self.id), changes)
+            return
+        if self._run is None and not (changes or extras.printed):
+            return  # samples are not worth the queries
+        run = self._open()
+        summary.write(run, changes)
+        for sample in extras.samples:
+            publish(run, sample)
+        for printed in extras.printed:
+            summary.print(run, printed)
+
+    def _our_summary(self) -> Summary:
+        self._summary = self._summary or Summary(self._shown.summary_metrics)
+        return self._summary
 
     def rest(self) -> None:
         """Close the run without ending it."""
@@ -202,6 +230,7 @@ class Session:
         except Exception as error:
             raise StuckError(f"cannot drop the run {self.id}: {error!r}") from error
         self._forget()
+        self._summary = None
 
     def _open(self, *, ending: bool = False) -> Any:
         self.used_at = time.monotonic()

@@ -11,7 +11,18 @@ from pathlib import Path
 import msgspec
 
 from syncd.errors import MissingExtraError, TrackerError, UsageError
-from syncd.metrics import Checkpoint, Claim, Details, Receipt, Row, RunView, TrackerUrl
+from syncd.metrics import (
+    Attempt,
+    Checkpoint,
+    Claim,
+    Details,
+    Extras,
+    Receipt,
+    Registration,
+    Row,
+    RunView,
+    TrackerUrl,
+)
 from syncd_wandb.supervisor import Worker, post_interval
 from syncd_wandb.wire import Project
 
@@ -61,6 +72,24 @@ class WandbTracker:
 
     def survey(self, run_ids: Sequence[str]) -> None:
         self._live_worker().call(None, "survey", run_ids)
+
+    def register(self, checkpoint: Checkpoint, name: str, runs: Sequence[str]) -> Registration:
+        if not re.fullmatch(r"[\w.-]{1,128}", name, re.ASCII):
+            raise UsageError(
+                f"W&B takes no artifact {name!r}", "use letters, digits and - _ . only"
+            )
+        run_ids = [url.rpartition("/")[2] for url in runs]
+        url, is_linked = self._live_worker().call(None, "register", checkpoint, name, run_ids)
+        full_name = f"{self._project.entity}/{self._project.name}/{name}:latest"
+        return Registration(full_name, url if is_linked else None)
+
+    def find_rival(self, attempt: Attempt, root: Path) -> str | None:
+        """The SDK makes a directory for each run, whose name tells whether it is online."""
+        for place in {root, Path.cwd(), Path(os.getenv("WANDB_DIR") or root)}:
+            for directory in (*place.glob("wandb/run-*"), *place.glob(".wandb/run-*")):
+                if directory.stat().st_mtime >= attempt.started:
+                    return str(directory)
+        return None
 
     def environment(self, run_id: str) -> Mapping[str, str]:
         return {
@@ -125,6 +154,15 @@ class WandbRun:
 
     def note(self, checkpoint: Checkpoint) -> None:
         self._worker.call(self.id, "note", checkpoint)
+
+    def refer(self, checkpoint: Checkpoint, newest: Checkpoint) -> None:
+        self._worker.call(self.id, "refer", checkpoint)
+
+    def printed(self) -> Mapping[str, int]:
+        return dict(self._worker.call(self.id, "printed"))
+
+    def show(self, extras: Extras) -> None:
+        self._worker.call(self.id, "show", extras)
 
     def abandon(self) -> None:
         if self._worker.alive:

@@ -12,12 +12,14 @@ import msgspec
 
 from syncd.base import spawn
 from syncd.errors import TrackerError
-from syncd.metrics import RunLostError
+from syncd.metrics import Checkpoint, RunLostError
 from syncd.process import Parent
+from syncd_wandb import artifacts
 from syncd_wandb.server import Server, is_core_dead
 from syncd_wandb.session import Session, StuckError
 from syncd_wandb.wire import Project, Reply, Request
 
+_REGISTRAR = "syncd-register"
 _MOST_OPEN_RUNS = 128
 _MOST_CLOSED_AT_ONCE = 2  # each takes three queries
 _IDLE_SECONDS = 600.0
@@ -47,6 +49,15 @@ class Runs:
         for run_id in run_ids:
             if session := self.sessions.get(run_id):
                 session.surveyed = found.get(run_id)
+
+    def register(self, checkpoint: Checkpoint, name: str, run_ids: list[str]) -> tuple[str, bool]:
+        """Returns the URL of the artifact's run, and whether that is one of those given."""
+        artifact = artifacts.reference(name, checkpoint)
+        found = self.server.fetch_many(run_ids) if run_ids else {}
+        run = next((found[run_id] for run_id in run_ids if run_id in found), None)
+        owner = run or self.server.find_or_create(_REGISTRAR)  # W&B has no artifact without a run
+        artifacts.save(self.server, owner.id, artifact)
+        return owner.url, run is not None
 
     def abandon(self, run_id: str) -> None:
         if session := self.sessions.pop(run_id, None):

@@ -108,3 +108,5 @@ class Timings:
     idle_run_check: float = 15
     between_idle_run_checks: float = 2
     journal_prune: float = 10
+    extras: float = 10
+    """Between samples of the machine, and between looks at a console."""

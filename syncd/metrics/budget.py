@@ -37,6 +37,12 @@ class Budget:
             self._paid_until += self.interval
             return 0.0
 
+    def has_spare(self) -> bool:
+        """Whether nobody waits, and most of the burst is left."""
+        with self._lock:
+            owed = self._paid_until - time.monotonic()
+            return not self._waiting and owed <= _BURST / 4 * self.interval
+
     def leave(self, who: object) -> None:
         with self._lock:
             self._waiting.pop(who, None)

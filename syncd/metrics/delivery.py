@@ -13,8 +13,10 @@ from syncd.base.threads import repeat, spawn
 from syncd.base.timing import Timings
 from syncd.errors import SyncdError
 from syncd.metrics.budget import Budget
+from syncd.metrics.extras import ExtrasSender
 from syncd.metrics.protocol import RunLostError, Tracker, TrackerDeniedError
 from syncd.metrics.sender import Sender
+from syncd.metrics.surroundings import Surroundings
 from syncd.metrics.trial_journal import TrialJournal
 
 log = logging.getLogger(__name__)
@@ -31,12 +33,16 @@ class Route:
     """A sender, and how its turns have been going."""
 
     sender: Sender
+    extras: ExtrasSender | None
     error: str | None = None
     failures: int = 0
     retry_at: float = 0.0
 
     idle_at: float = 0.0
     """When the last turn began that found nothing to do, if no later turn found something."""
+
+    extras_at: float = 0.0
+    """When the last turn ended, its extras included."""
 
     denied_at: float = 0.0
     completions: int = 0
@@ -87,11 +93,13 @@ class DeliveryWorkers:
         budget: Budget,
         timings: Timings,
         on_request: Callable[[TrialJournal], None],
+        surroundings: Surroundings | None,
     ) -> None:
         self.tracker = tracker
         self.routes: dict[TrialJournal, Route] = {}
         self._timings = timings
         self._on_request = on_request
+        self._surroundings = surroundings
         self._is_closed = threading.Event()
         self._checked_at: dict[Route, float] = {}
         self._schedule: Schedule[Route | Literal["survey"]] = Schedule()
@@ -108,13 +116,17 @@ class DeliveryWorkers:
         for _ in range(_THREADS):
             spawn("sender", self._serve)
         repeat("idle-runs", self._check_an_idle_run, self._is_closed, 0)
+        if surroundings:
+            repeat("extras", self._wake_for_extras, self._is_closed, timings.extras)
 
     def close(self) -> None:
         self._is_closed.set()
         self._schedule.close()
 
     def add(self, sender: Sender) -> None:
-        self.routes = {**self.routes, sender.trial_journal: Route(sender)}
+        around = self._surroundings
+        extras = ExtrasSender(sender, around, self._timings, self._pause_for) if around else None
+        self.routes = {**self.routes, sender.trial_journal: Route(sender, extras)}
 
     def wake(self, trial_journal: TrialJournal) -> None:
         route = self.routes[trial_journal]
@@ -149,6 +161,13 @@ class DeliveryWorkers:
             self._schedule.wake(route)
         self._checked_at = checked
         return self._timings.between_idle_run_checks
+
+    def _wake_for_extras(self) -> float:
+        """A busy run has its turns anyway. An idle one stays idle, and so safe."""
+        for route in self._idle_routes():
+            if route.extras and route.extras.has_news():
+                self._schedule.wake(route)
+        return self._timings.extras
 
     def _serve(self) -> None:
         while work := self._schedule.take():
@@ -202,6 +221,10 @@ class DeliveryWorkers:
         permit = _Permit(self._budget, route, self._hurried_since is not None, is_surveyed)
         wait = self._turn(route, permit)
         permit.settle()
+        if route.extras and wait != 0 and not (route.failures or route.handed_on):
+            route.extras.turn(self._hurried_since, self._budget.has_spare)
+            self._budget.settle(booked=False, free=permit.is_hurried)
+        route.extras_at = time.monotonic()
         if route.sender.awaits_survey and self._can_survey():
             self._schedule.wake("survey")
         if permit.wait:

@@ -9,18 +9,22 @@ from typing import Literal
 
 from syncd.base.redaction import redact
 from syncd.base.schedule import Schedule
-from syncd.base.threads import POLL_SECONDS, spawn
+from syncd.base.threads import POLL_SECONDS, spawn, wait_until
 from syncd.base.timing import Deadline, Timings
 from syncd.capture.trial import Trial
 from syncd.capture.writers import Writers
 from syncd.errors import SyncdError
+from syncd.metrics.budget import budgets
 from syncd.metrics.delivery import Route
+from syncd.metrics.guest import Guest
 from syncd.metrics.identity import Experiment, run_key
 from syncd.metrics.journal import JournalError
-from syncd.metrics.protocol import Checkpoint
+from syncd.metrics.protocol import Attempt, Checkpoint
 from syncd.metrics.readers import Catalog, describe
+from syncd.metrics.rivals import Rivals
 from syncd.metrics.routing import Router
 from syncd.metrics.status import RunPlan, problems_of, status_of
+from syncd.metrics.surroundings import Surroundings
 from syncd.metrics.tailer import Event, Tailer, TailerOptions, run_name
 from syncd.metrics.trackers import create_trackers
 from syncd.metrics.trial_journal import TrialJournal
@@ -31,6 +35,8 @@ log = logging.getLogger(__name__)
 _Work = Tailer | TrialJournal | Literal["start"]
 
 _RETRY_SECONDS = 1.0
+_SECONDS_FOR_EXTRAS = 5.0
+_SECONDS_FOR_RIVALS = 1.0
 
 
 class MetricsPipeline:
@@ -39,6 +45,9 @@ class MetricsPipeline:
     `experiment` never blocks, and gives None while the answer is not known; rows wait till then.
     Without it, a trial is known by the root's path and its first row. All methods may be called
     from any thread, and only `flush` and `drain` wait for a tracker.
+
+    Without `surroundings`, runs get no extras. With `guest_of` the trainer writes the run of that
+    trial itself, and the run gets only references to checkpoints.
     """
 
     def __init__(
@@ -53,10 +62,22 @@ class MetricsPipeline:
         single_run: bool = False,
         settle: float = 2.0,
         timings: Timings = Timings(),  # noqa: B008 - it is frozen
+        surroundings: Surroundings | None = None,
+        guest_of: str | None = None,
     ) -> None:
         self._directory = state_dir.absolute() / "metrics"
         self._trackers = create_trackers(trackers, self._directory)
         self._experiment = experiment or (lambda: Experiment(str(root.resolve()), root.name))
+        self._guests: list[Guest] = []
+        if guest_of is not None:
+            hosts, self._trackers = self._trackers, []
+            self._guests = [
+                Guest(host, budget, guest_of, self._experiment, timings)
+                for host, budget in zip(hosts, budgets(hosts), strict=True)
+            ]
+        self._root = root
+        self._surroundings = surroundings if self._trackers else None
+        self._rivals: Rivals | None = None
         self._options = TailerOptions(
             catalog, step_key, single_run, settle, Writers(root), experiment is None
         )
@@ -70,6 +91,8 @@ class MetricsPipeline:
         self._draining = threading.Lock()
 
     def start(self) -> None:
+        for guest in self._guests:
+            guest.start()
         if self._trackers:
             if self._options.anonymous:
                 log.info(
@@ -82,30 +105,54 @@ class MetricsPipeline:
         """Stop within seconds, whatever the trackers do. Call `drain` first to lose no time."""
         self._schedule.close()
         deadline = Deadline(self._timings.close)
+        if self._surroundings:
+            self._surroundings.close()
+        for guest in self._guests:
+            guest.close()
         if self._reader:
             self._reader.join(self._timings.close / 2)
-        for closer in [spawn("close", tracker.close) for tracker in self._trackers]:
+        trackers = [*self._trackers, *(guest.tracker for guest in self._guests)]
+        closers = [spawn("close", tracker.close) for tracker in trackers]
+        if self._rivals:
+            spawn("close", self._rivals.close).join(min(_SECONDS_FOR_RIVALS, deadline.left))
+        for closer in closers:
             closer.join(deadline.left)
 
     def observe(self, trial: Trial) -> None:
         """The trial's files may have changed."""
         tailer = self._tailer(trial.name)
         tailer.trial, tailer.forgotten = trial, False
+        if self._surroundings:
+            self._surroundings.observe(trial)
         self._schedule.wake(tailer)
 
     def forget(self, name: str) -> None:
         """The trial is gone. Rows that have been read are still delivered."""
+        if self._surroundings:
+            self._surroundings.forget(name)
         if tailer := self._tailers.get(name):
             tailer.forgotten = True
             self._schedule.wake(tailer)
 
     def announce(self, name: str, state: State) -> None:
         """Set the run's state, after the rows written so far. It outranks what the files say."""
+        if self._surroundings:
+            self._surroundings.announce(name, state)
         self._tell(name, state)
 
     def begin_attempt(self, name: str) -> None:
         """The trial starts, or starts again, on this node, which therefore takes its runs over."""
+        if self._surroundings:
+            self._surroundings.begin_trial(name, is_continued=True)
         self._tell(name, "attempt")
+
+    def begin_command(self, attempt: Attempt) -> None:
+        """`syncd run` starts its command. The runs that it feeds show that, and its console."""
+        if self._surroundings:
+            self._surroundings.begin_command(attempt)
+            self._rivals = self._rivals or Rivals(
+                self._trackers, self._root, attempt, self._timings
+            )
 
     def has_heard(self, name: str) -> bool:
         """Whether all that was said of this trial so far is in the journal."""
@@ -114,14 +161,36 @@ class MetricsPipeline:
 
     def note_checkpoint(self, name: str, path: str, url: str, step: int | None) -> None:
         """Refer to a committed checkpoint from the trial's runs."""
-        self._tell(name, Checkpoint(path, redact(url), step))
+        checkpoint = Checkpoint(path, redact(url), step)
+        self._tell(name, checkpoint)
+        for guest in self._guests:
+            guest.note(checkpoint)
+
+    def note_newest(self, name: str, path: str, url: str, step: int | None) -> None:
+        """Say which of the trial's committed checkpoints it would resume from."""
+        checkpoint = Checkpoint(path, redact(url), step)
+        if self._surroundings:
+            self._surroundings.newest[name] = checkpoint
+        for guest in self._guests:
+            guest.note_newest(checkpoint)
+
+    def links(self) -> dict[str, dict[str, str]]:
+        """The URLs of runs, by trial and by tracker."""
+        links = {
+            name: {run.tracker: run.url for run in runs if run.url}
+            for name, runs in self.status().items()
+        }
+        for guest in self._guests:
+            if guest.url:
+                links.setdefault(guest.trial, {})[guest.tracker.location] = guest.url
+        return links
 
     @property
     def progress(self) -> int:
         """Grows whenever a tracker confirms something."""
         routes = self._routes()
         done = sum(route.sender.cursor.confirmations + route.completions for route in routes)
-        return self._earlier_progress + done
+        return self._earlier_progress + done + sum(guest.done for guest in self._guests)
 
     def flush(self, deadline: Deadline) -> Callable[[], bool]:
         """Drain while that makes progress. Returns the test of when to give up, for more drains."""
@@ -135,6 +204,7 @@ class MetricsPipeline:
         It also ends, with False, at `should_stop` and when waiting cannot mend what is left.
         """
         if not self._trackers:
+            self._wait_for_guests(should_stop)
             return True
         while not self._draining.acquire(timeout=POLL_SECONDS):
             if should_stop():
@@ -213,6 +283,15 @@ class MetricsPipeline:
 
     # Draining
 
+    def _wait_for_guests(self, should_stop: Callable[[], bool]) -> None:
+        for guest in self._guests:
+            guest.hurry()
+        is_stalled = Deadline().or_stalled(lambda: self.progress, self._timings.rows_stalled)
+        wait_until(
+            lambda: all(guest.is_settled for guest in self._guests),
+            lambda: is_stalled() or should_stop(),
+        )
+
     def _catch_up(self, should_stop: Callable[[], bool]) -> bool:
         start, tailers = time.monotonic(), self._observed()
         settled = start + self._options.settle + 1
@@ -257,6 +336,11 @@ class MetricsPipeline:
                 if should_stop() or self._router is not router:
                     return False
                 time.sleep(POLL_SECONDS)
+            patience = Deadline(_SECONDS_FOR_EXTRAS)
+            wait_until(
+                lambda: all(route.extras_at >= route.idle_at for route in goals),
+                lambda: patience.is_over() or should_stop(),
+            )
         finally:
             for delivery in router.deliveries:
                 delivery.hurry(None)
@@ -299,8 +383,9 @@ class MetricsPipeline:
                 self._schedule.wake(tailer)
         if self._router is None and (experiment := self._experiment()):
             router = Router(
-                self._directory, experiment, self._trackers, self._timings, self._schedule.wake
-            )
+                self._directory, experiment, self._trackers, self._timings, self._schedule.wake,
+                self._surroundings,
+            )  # fmt: skip
             try:
                 for trial_journal in router.trial_journals.all():
                     router.offer(trial_journal, only_pending=True)

@@ -142,6 +142,85 @@ class Checkpoint(Struct, frozen=True):
     step: int | None
 
 
+class Attempt(Struct, frozen=True):
+    """One start of the trainer."""
+
+    started: float
+    """Seconds since the epoch. It tells this attempt from the run's others."""
+
+    facts: Mapping[str, str]
+    """Such as attempt, command, commit, user, host, scheduler and job. Any may be absent."""
+
+
+class Gpu(Struct, frozen=True):
+    """None stands for what the device does not tell. Memory is in bytes."""
+
+    index: int
+    percent: float | None = None
+    memory_used: int | None = None
+    memory_total: int | None = None
+    watts: float | None = None
+    most_watts: float | None = None
+    celsius: float | None = None
+
+
+class Sample(Struct, frozen=True, kw_only=True):
+    """The machine at one moment. Sizes are in bytes, the network's since the first sample."""
+
+    time: float
+    cpu_percent: float
+    memory_used: int
+    memory_total: int
+
+    disk: str
+    """Where the root's filesystem is mounted."""
+
+    disk_used: int
+    disk_total: int
+    network_sent: int
+    network_received: int
+    gpus: tuple[Gpu, ...] = ()
+
+
+class Printed(Struct, frozen=True):
+    """Further whole lines of one console, with secrets masked."""
+
+    console: str
+    text: str
+
+    end: int
+    """Where in the console the next lines begin. `printed()` gives it back."""
+
+
+class Extras(Struct, frozen=True):
+    """What a run shows beside its rows and details. Any of it may be lost."""
+
+    attempts: tuple[Attempt, ...] = ()
+    """Those of this node. The run keeps the others that it has."""
+
+    checkpoint: Checkpoint | None = None
+    """The newest safe one, if this node knows it."""
+
+    alert: str | None = None
+    """Why a person should look at the job. None takes an earlier alert away."""
+
+    samples: tuple[Sample, ...] = ()
+    printed: tuple[Printed, ...] = ()
+
+    is_last: bool = False
+    """An `update` that ends the run follows. Otherwise the run's state must stay as it is."""
+
+
+class Registration(Struct, frozen=True):
+    """A checkpoint as a version of a named model."""
+
+    name: str
+    """How the tracker's client asks for it."""
+
+    run: str | None
+    """The URL of the run that it is linked to."""
+
+
 class RunView(Struct, frozen=True):
     """A run as the tracker shows it now."""
 
@@ -168,6 +247,12 @@ class Run(Protocol):
 
     If rows of earlier starts lack values, the attribute `incomplete` has the next of their ids.
     The method `mend(rows)` gets those that this node has, with no position, and moves it on.
+
+    It may have both the methods `show(extras)` and `printed()`. The second follows an `inspect`,
+    and maps each console to the `end` from which the run wants it. Rows wait during either call.
+
+    It may have the method `refer(checkpoint, newest)`. That is `note` for a run that another
+    program is writing, so it changes nothing else.
     """
 
     @property
@@ -207,6 +292,10 @@ class Tracker(Protocol):
     between them, and `queries`, how many it has made. If one query can look at many runs, it may
     have the method `survey(run_ids)`. A run's `recall()` then answers as `inspect` would have at
     the last survey, with no query, or gives None.
+
+    It may have the method `register(checkpoint, name, runs)`, which returns a `Registration`.
+    `runs` are the URLs of the trial's runs, in any trackers. It may have `find_rival(attempt,
+    root)`, which says where a run is that the attempt's command has made by itself, or gives None.
     """
 
     lag: float

@@ -15,6 +15,7 @@ from syncd.metrics.identity import Experiment, digest, run_key
 from syncd.metrics.journal import Journal, JournalError
 from syncd.metrics.protocol import Tracker
 from syncd.metrics.sender import Sender, address_of
+from syncd.metrics.surroundings import Surroundings
 from syncd.metrics.trial_journal import TrialJournal, TrialJournals
 
 PRUNE_ABOVE = 256 * 1024 * 1024
@@ -33,6 +34,7 @@ class Router:
         trackers: Sequence[Tracker],
         timings: Timings,
         on_request: Callable[[TrialJournal], None],
+        surroundings: Surroundings | None,
     ) -> None:
         # A journal for each experiment, or a root that is used again would pass on its old rows.
         self.journal = Journal(directory / f"journal-{digest(experiment.id)[:16]}.db")
@@ -45,7 +47,7 @@ class Router:
             raise
         _discard_unused(directory, keep=self.journal.path)
         self.deliveries = [
-            DeliveryWorkers(tracker, budget, timings, on_request)
+            DeliveryWorkers(tracker, budget, timings, on_request, surroundings)
             for tracker, budget in zip(trackers, budgets(trackers), strict=True)
         ]
         self._experiment = experiment

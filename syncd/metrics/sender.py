@@ -66,6 +66,9 @@ class Sender:
         self.surveyed_at = 0.0
         """When the survey began that the run can recall. The surveying thread sets it."""
 
+        self.before_the_end: Callable[[Run], bool] = lambda _: False
+        """May write to the run before it is ended, and tells whether it did."""
+
         self._key = key
         self._ownership = Ownership(node, self.cursor, timings.claim_abandoned)
         self._timings = timings
@@ -73,7 +76,8 @@ class Sender:
         self._view = RunView()
         self._may_query: Callable[[bool], bool] = lambda _: True
         self._is_sending = False
-        self._has_written = False
+        self.has_written = False
+        self._is_end_prepared = self._is_end_stale = False
         self._is_survey_of_use = True
         self._takeovers = 0
         self._said_displaced = False
@@ -165,6 +169,26 @@ class Sender:
             return True  # the run lacks nothing, so an outage is not yet a problem
         return claim == self._view.claim or self._ownership.holds(claim)
 
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._view.ended)
+
+    @property
+    def takes_extras(self) -> bool:
+        return hasattr(self._run, "show") and not self.displaced
+
+    def lend(self, has_spare: Callable[[], bool]) -> Run | None:
+        """The run, if a row could be written to it now. Like `look`, it acts on nothing it sees."""
+        run, view, now = self._run, self._view, time.monotonic()
+        if not run or not self._ownership.holds(view.claim) or now < self._quiet_until:
+            return None
+        is_stale = self.inspected_at < now - self._timings.lease
+        if (is_stale or not self.has_written) and not has_spare():
+            return None
+        view = run.inspect() if is_stale else view
+        is_lagging = view.length > self.cursor.saved.length and not self._flying
+        return run if self._ownership.holds(view.claim) and not is_lagging else None
+
     def recover(self, *, is_only_busy: bool) -> None:
         """Follows a failed turn. A call that a busy server put off casts no doubt on other rows."""
         self._ownership.start_waiting_anew()
@@ -172,7 +196,7 @@ class Sender:
         if is_only_busy and not self._is_sending:
             return
         run, self._run, self._flying, self._told = self._run, None, None, ("", 0.0)
-        self._view, self._has_written = RunView(), False
+        self._view, self.has_written = RunView(), False
         if run:
             with contextlib.suppress(TrackerError):  # reading back shows what became of it
                 run.abandon()
@@ -304,6 +328,8 @@ class Sender:
 
     def _shows(self, details: Details) -> bool:
         ended = details.state if details.state in _ENDS else None
+        if self._is_end_stale:
+            return False
         if self._told[0] not in ("", details.fingerprint):
             return False  # other details are on their way, and would land on top of these
         return (self._view.fingerprint, self._view.ended) == (details.fingerprint, ended)
@@ -348,6 +374,8 @@ class Sender:
         self.cursor.change(claim=claim)
         if self._said_displaced:
             log.info("this node has taken %s back", self)
+        if takeovers != self._takeovers and self.has_ended and hasattr(run, "show"):
+            self._is_end_stale = True  # the new attempt may be over already, and have last words
         self._takeovers, self.displaced, self._said_displaced = takeovers, False, False
         return claim != shown
 
@@ -374,7 +402,7 @@ class Sender:
         if self._shows(details):
             return False
         told, when = self._told
-        if told == details.fingerprint:
+        if told == details.fingerprint and not self._is_end_stale:
             if (
                 now - when > self._timings.rows_stalled
                 and self.inspected_at > when + self._timings.rows_stalled
@@ -383,8 +411,12 @@ class Sender:
             return False
         if not self._may_query(False):
             return False
+        if details.state in _ENDS and not self._is_end_prepared:
+            self._is_end_prepared = True
+            if self.before_the_end(run):
+                return True
         run.update(details)
-        self._has_written = True
+        self.has_written, self._is_end_prepared, self._is_end_stale = True, False, False
         self._told = (details.fingerprint, time.monotonic())
         if not self.tracker.lag or details.state in _ENDS:
             self._inspect(run)
@@ -393,10 +425,10 @@ class Sender:
     def _send(self, run: Run) -> bool:
         waiting = [] if self._is_full() else self.cursor.lacking(after=self._last_sent())
         # Rows take no query, except for the first, for which an SDK may open the run.
-        if not waiting or not (self._has_written or self._may_query(False)):
+        if not waiting or not (self.has_written or self._may_query(False)):
             return False
         rows = self._place(waiting)
-        self._state_unless_told, self._is_sending, self._has_written = "running", True, True
+        self._state_unless_told, self._is_sending, self.has_written = "running", True, True
         try:
             self.cursor.change(reach=max(self.cursor.saved.reach, rows[-1].position + 1))
             rows = rows[: run.send(rows)]

@@ -1,7 +1,7 @@
 """Turns tracker URLs into trackers."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import unquote
@@ -10,7 +10,7 @@ from syncd.base import registry
 from syncd.base.words import closest
 from syncd.errors import SyncdError, UsageError
 from syncd.metrics.identity import digest
-from syncd.metrics.protocol import Tracker, TrackerUrl
+from syncd.metrics.protocol import Checkpoint, Registration, Tracker, TrackerUrl
 
 
 def create_trackers(urls: Sequence[str], state_dir: Path) -> list[Tracker]:
@@ -46,6 +46,16 @@ def trainer_environment(urls: Sequence[str], key: str, name: str) -> dict[str, s
         with _briefly(url) as tracker:
             variables |= tracker.environment(tracker.open(key, name).id)
     return variables
+
+
+@contextmanager
+def registry_of(url: str) -> Iterator[Callable[[Checkpoint, str, Sequence[str]], Registration]]:
+    """The `register` method of a tracker that has one, and that accepts our credentials."""
+    with _briefly(url) as tracker:
+        if not (register := getattr(tracker, "register", None)):
+            raise UsageError(f"{tracker.location} keeps no models", "give wandb:// or mlflow://")
+        tracker.check()
+        yield register
 
 
 @contextmanager

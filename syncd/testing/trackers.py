@@ -7,17 +7,37 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from syncd.base.threads import in_thread
-from syncd.metrics import Checkpoint, Claim, Details, Receipt, Row, Run, RunLostError, Tracker
+from syncd.metrics import (
+    Attempt,
+    Checkpoint,
+    Claim,
+    Details,
+    Extras,
+    Gpu,
+    Printed,
+    Receipt,
+    Row,
+    Run,
+    RunLostError,
+    Sample,
+    Tracker,
+)
 from syncd.metrics.readers import Value
 from syncd.metrics.trackers import create_trackers
 
 _PATIENCE_PER_SECOND_OF_LAG = 20
 _POLL_SECONDS = 0.1
 _LARGEST_ID = 2**53 - 1
+_CHECKPOINT = Checkpoint("trial/step-1", "syncd://@1/trial/step-1::s3://bucket/sweep", 1)
+_SAMPLE = Sample(
+    time=1.7e9, cpu_percent=50, memory_used=1, memory_total=2, disk="/", disk_used=0, disk_total=0,
+    network_sent=3, network_received=4, gpus=(Gpu(0, 99, 1, 2, 300, 400, 60), Gpu(1)),
+)  # fmt: skip
 
 
 class TrackerContract:
@@ -146,6 +166,58 @@ class TrackerContract:
         _send(run, rows[2:])
         _expect(other, lambda: _receipts(run), _receipts_of(rows))
 
+    def test_extras_touch_no_row_and_no_state(
+        self, url: str, tracker: Tracker, other: Tracker, key: str
+    ) -> None:
+        run, reader = _take(tracker, key), other.open(key, "trial")
+        show, printed = _optional(run, "show"), getattr(run, "printed", None)
+        assert printed, "a run with `show` needs `printed` too"
+        assert printed() == {}
+        rows = [_row(position, position, {"loss": 0.5}) for position in range(2)]
+        attempts = (Attempt(1.7e9, {}), Attempt(1.8e9, {"host": "é '", "a b": "\udce9"}))
+        for row in rows:
+            text = Printed("logs/é out", "a line\n", 7 * (row.position + 1))
+            show(Extras(attempts, _CHECKPOINT, "paused", (_SAMPLE,), (text,)))
+            assert printed() == {text.console: text.end}
+            _send(run, [row])
+        show(Extras(is_last=True))
+        run.update(Details("trial", state="failed", fingerprint="1"))
+        _expect(tracker, lambda: run.inspect().ended, "failed")
+        _expect(tracker, lambda: _receipts(reader), _receipts_of(rows))
+        before = reader.inspect()
+        show(Extras(attempts, _CHECKPOINT, "the store fails", (_SAMPLE,)))
+        assert reader.inspect() == before
+        assert sorted(self.curve(url, run.id, "loss")) == [(0, 0.5), (1, 0.5)]
+
+    def test_a_guest_changes_nothing_of_the_run(
+        self, tracker: Tracker, other: Tracker, key: str
+    ) -> None:
+        run, guest = _take(tracker, key), other.open(key, "trial")
+        refer = _optional(guest, "refer")
+        run.update(Details("trial", state="finished", fingerprint="1"))
+        _expect(tracker, lambda: run.inspect().ended, "finished")
+        before = run.inspect()
+        for _ in range(2):
+            refer(_CHECKPOINT, _CHECKPOINT)
+        assert run.inspect() == before
+
+    def test_a_model_is_linked_to_the_run_that_is_here(self, tracker: Tracker, key: str) -> None:
+        register, run = _optional(tracker, "register"), tracker.open(key, "trial")
+        elsewhere, before = "https://tracker.invalid/runs/0123456789abcdef", run.inspect()
+        linked = register(_CHECKPOINT, f"model-{key}", [elsewhere, run.url])
+        assert linked.run == run.url
+        assert f"model-{key}" in linked.name
+        assert run.inspect() == before
+        assert register(_CHECKPOINT, f"other-{key}", [elsewhere]).run is None
+
+    def test_our_own_run_is_no_rival(self, tracker: Tracker, key: str, tmp_path: Path) -> None:
+        find_rival = _optional(tracker, "find_rival")
+        attempt = Attempt(time.time(), {"user": "me", "command": "python train.py"})
+        run = _take(tracker, key)
+        if show := getattr(run, "show", None):
+            show(Extras((attempt,)))
+        assert find_rival(attempt, tmp_path) is None
+
     def test_a_deleted_run_has_one_successor(
         self, url: str, tracker: Tracker, other: Tracker, key: str
     ) -> None:
@@ -158,6 +230,10 @@ class TrackerContract:
         assert successor.id != run.id
         assert successor.inspect().claim is None
         assert other.open(key, "trial").id == successor.id
+
+
+def _optional(owner: object, name: str) -> Any:
+    return getattr(owner, name, None) or pytest.skip(f"it does without the optional `{name}`")
 
 
 def _create(url: str, state: Path) -> Tracker:

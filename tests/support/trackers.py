@@ -37,6 +37,11 @@ class SeenRun:
 
     checkpoints: list = field(default_factory=list)
     group: str | None = None
+    attempts: list = field(default_factory=list)
+    """The facts of each, oldest first."""
+
+    newest: str | None = None
+    alert: str | None = None
     raw: dict = field(default_factory=dict, repr=False)
 
     def series(self, key):
@@ -101,6 +106,20 @@ class MlflowProject(Project):
         query = {"run_uuid": run.id, "path": path}
         return requests.get(f"{self.server}/get-artifact", query, timeout=120).text
 
+    def console(self, run):
+        """The lines of all its consoles."""
+        files = self.call("GET", "artifacts/list", run_id=run.id, path="console").get("files", [])
+        return [line for file in files for line in self.artifact(run, file["path"]).splitlines()]
+
+    def samples(self, run):
+        """The values of each system metric."""
+        keys = [point["key"] for point in run.raw["data"].get("metrics", [])]
+        return {
+            key.removeprefix("system/"): [point["value"] for point in self._history(run.id, key)]
+            for key in keys
+            if _is_sampled(key)
+        }
+
     def call(self, method, endpoint, /, **fields):
         where = {"params" if method == "GET" else "json": fields}
         url = f"{self.server}/api/2.0/mlflow/{endpoint}"
@@ -121,6 +140,7 @@ class MlflowProject(Project):
             rows=self._rows(info["run_id"], [point["key"] for point in data.get("metrics", [])]),
             checkpoints=sorted(_under("syncd.checkpoint.", tags).values()),
             group=tags.get("syncd.group"),
+            **_extras("syncd.", "attempt.", tags),
             raw=run,
         )
 
@@ -131,7 +151,7 @@ class MlflowProject(Project):
     def _rows(self, run_id, keys):
         # The points of a row share a timestamp. One that was stored twice makes a second row.
         rows, positions, attempts = defaultdict(dict), {}, {}
-        for key in keys:
+        for key in (key for key in keys if not _is_sampled(key)):
             for point in self._history(run_id, key):
                 when, step, value = point["timestamp"], point["step"], float(point["value"])
                 if key == "system/syncd/row":
@@ -164,6 +184,16 @@ class WandbProject(Project):
     def delete(self, run):
         requests.post(f"{self.server}/_delete/tester/{self.name}/{run.id}", timeout=120)
 
+    def console(self, run):
+        return [line for line in run.raw["printed"] if not line.startswith("=== ")]
+
+    def samples(self, run):
+        values = defaultdict(list)
+        for sample in run.raw["samples"]:
+            for key, value in _under("system.", sample).items():
+                values[key].append(value)
+        return dict(values)
+
     def control(self, **knobs):
         """Set the stand-in's fault switches, for this project alone."""
         requests.post(f"{self.server}/_ctl?{self.name}", data=json.dumps(knobs), timeout=120)
@@ -195,6 +225,7 @@ class WandbProject(Project):
             rows=rows,
             checkpoints=sorted(run["references"]),
             group=run["group"],
+            **_extras("syncd/", "attempt/", run["summary"]),
             raw=run,
         )
 
@@ -202,6 +233,18 @@ class WandbProject(Project):
 def _step_of(row):
     axes = ("step", "training_iteration", "time/total_timesteps", "global_step", "epoch")
     return next((row[axis] for axis in axes if axis in row), None)
+
+
+def _is_sampled(key):
+    parts = ("cpu_", "system_memory_", "disk_", "network_", "gpu_")
+    return key.startswith(tuple(f"system/{part}" for part in parts))
+
+
+def _extras(prefix, of_attempts, labels):
+    ours = _under(prefix, labels)
+    attempts = [json.loads(facts) for _, facts in sorted(_under(of_attempts, ours).items())]
+    newest, alert = (None if ours.get(k) == "-" else ours.get(k) for k in ("checkpoint", "alert"))
+    return {"attempts": attempts, "newest": newest, "alert": alert}
 
 
 def _under(prefix, tags):
