@@ -1,7 +1,7 @@
 """syncd du"""
 
 from syncd.cli._options import READING, JsonOption, StoreArgument, with_settings
-from syncd.cli._retention import RETENTION, retention_of
+from syncd.cli._retention import RETENTION, ranker_of, retention_of
 from syncd.cli._terminal import print_json, print_table, say
 from syncd.config.units import format_size
 
@@ -18,7 +18,7 @@ def command(store: StoreArgument, options: dict[str, object], as_json: JsonOptio
     from syncd.store.usage import measure
 
     with Store(store) as opened:
-        usage = measure(opened, retention_of(options))
+        usage = measure(opened, retention_of(options, opened.retention()), ranker_of(opened))
     if as_json:
         print_json(usage)
         return
@@ -30,6 +30,15 @@ def command(store: StoreArgument, options: dict[str, object], as_json: JsonOptio
         for name, (files, *sizes) in zip(names, [*figures, totals], strict=True)
     )
     print_table(_HEADER, rows, right=" ".join(_HEADER[1:]))
-    other = format_size(max(usage.stored - sum(totals[2:]), 0))
+    kept, saved = sum(totals[2:4]), sum(trial.saved for trial in usage.trials)
+    rest = max(usage.stored - kept - usage.reclaimable, 0)
     say()
-    say(f"The store holds {format_size(usage.stored)}, with {other} of tables and unneeded bytes.")
+    say(
+        f"The store holds {format_size(usage.stored)}. "
+        f"`syncd prune --now` would free about {format_size(usage.reclaimable)}."
+    )
+    if rest:
+        say(f"Tables, gaps in packs and unfinished uploads take {format_size(rest)}.")
+    if saved:
+        share = f"{saved / (kept + saved):.0%}"
+        say(f"Coding saves {format_size(saved)} ({share}) of what is live and retained.")

@@ -20,18 +20,30 @@ def command(
     ] = None,
     snapshot: SnapshotOption = None,
     remove: Annotated[bool, typer.Option("--remove", help="Take the pin away.")] = False,
+    checkpoints: Annotated[
+        bool,
+        typer.Option("--checkpoints", help="Pin the checkpoints left of a pruned snapshot."),
+    ] = False,
 ) -> None:
     """Keep a snapshot through every prune."""
     from syncd.store import Store
+    from syncd.store.remains import Remains
 
     if number and snapshot and number != snapshot:
         raise UsageError("two snapshots are given", "pin one at a time")
     number = number or snapshot
     with Store(store) as opened:
         if not remove:
-            say(f"pinned snapshot {opened.pin(number)}")
+            left = opened.what_is_left(number)
+            if not isinstance(left, Remains):
+                say(f"pinned snapshot {opened.pin(number)}")
+            elif checkpoints:
+                paths = ", ".join(opened.pin_checkpoints(left.id))
+                say(f"pinned what is left of snapshot {left.id}: {paths}")
+            else:
+                raise left.refusal("give --checkpoints to pin those")
             return
-        pinned = [info.id for info in opened.snapshots() if info.pinned]
+        pinned = opened.pins()
         if number is None or number not in pinned:
             raise UsageError(
                 f"snapshot {number} is not pinned" if number else "--remove needs a snapshot",

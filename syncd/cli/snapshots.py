@@ -1,11 +1,16 @@
 """syncd snapshots"""
 
 import logging
+from typing import TYPE_CHECKING
 
 from syncd.base.words import listed
+from syncd.cli._browsing import numbers
 from syncd.cli._options import READING, JsonOption, StoreArgument
-from syncd.cli._terminal import print_json, print_table
+from syncd.cli._terminal import print_json, print_table, say
 from syncd.config.units import format_size
+
+if TYPE_CHECKING:
+    from syncd.store import Store
 
 PANEL = READING
 EXAMPLE = "syncd snapshots s3://bucket/sweep"
@@ -21,6 +26,7 @@ def command(store: StoreArgument, as_json: JsonOption = False) -> None:
 
     with Store(store) as opened:
         snapshots = opened.snapshots()
+        old = _old_versions(opened, {info.id for info in snapshots}) if snapshots else ""
         if not snapshots and opened.experiment():
             log.warning("%s has no snapshots yet", opened.url)
         elif not snapshots:
@@ -41,6 +47,27 @@ def command(store: StoreArgument, as_json: JsonOption = False) -> None:
         for snapshot in snapshots
     )
     print_table(("ID", "TIME", "FILES", "SIZE", "WRITER", "CHANGED"), rows, right="FILES SIZE")
+    if old:
+        say()
+        say(old)
+
+
+def _old_versions(store: "Store", whole: set[int]) -> str:
+    from syncd.store import DamageError, kept
+
+    try:
+        left = {version.last for version in kept.versions(store.snapshot())} - whole
+    except DamageError:  # the snapshots are listed all the same
+        return ""
+    pinned = set(store.pins()) - whole
+    return " ".join(
+        f"{text} {numbers(sorted(ids))}{end}"
+        for ids, text, end in (
+            (left, "Only checkpoints are left of", "; `syncd checkpoints` lists them."),
+            (pinned, "Those of", " are pinned."),
+        )
+        if ids
+    )
 
 
 def _some_of(trials: tuple[str, ...]) -> str:

@@ -1,5 +1,6 @@
 """syncd verify"""
 
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -28,17 +29,25 @@ def command(
         if result.ok and not result.sound:
             opened.snapshot()  # raises: a store with nothing in it is not a sound one
     if as_json:
-        print_json(
-            {"ok": result.ok, "sound": result.sound, "damaged": result.damaged, "size": result.size}
-        )
+        print_json({"ok": result.ok, **asdict(result)})
     else:
         for number, problem in result.damaged.items():
             say(f"snapshot {number} is damaged: {problem}")
+        for name, problem in result.damaged_versions.items():
+            say(f"the kept checkpoint {name} is damaged: {problem}")
         if result.sound:
+            old = count(result.versions, "older checkpoint version")
+            also = f" and {old}" if result.versions else ""
             how = f"{format_size(result.size)} read" if data else "--data also reads every byte"
-            say(f"sound: {count(len(result.sound), 'snapshot')} ({numbers(result.sound)}); {how}")
+            whole = f"{count(len(result.sound), 'snapshot')} ({numbers(result.sound)})"
+            say(f"sound: {whole}{also}; {how}")
     if result.ok:
         return
+    if not result.damaged:
+        raise StoreError(
+            f"{opened.url} has {count(len(result.damaged_versions), 'damaged old checkpoint')}",
+            "every snapshot is sound; `syncd forget` a path to drop all versions of it",
+        )
     remedy = "restore the parts that are whole with --path or --exclude"
     if max(result.sound, default=0) > max(result.damaged):
         remedy = "the newest is sound, and `syncd prune` removes old ones"

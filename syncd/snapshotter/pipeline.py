@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import random
 import socket
 import threading
 from collections.abc import Callable, Mapping
@@ -13,7 +12,6 @@ from syncd.base.linux import nearest_existing
 from syncd.base.paths import join
 from syncd.base.threads import in_thread, repeat, spawn, wait_until
 from syncd.base.timing import Deadline
-from syncd.base.words import count
 from syncd.capture.capturer import Capturer
 from syncd.capture.readiness import Cause
 from syncd.capture.scanner import Scanner
@@ -22,18 +20,18 @@ from syncd.console.transcript import Transcripts
 from syncd.errors import StoreError, SyncdError
 from syncd.snapshotter.index import SyncIndex
 from syncd.snapshotter.loop import Flush, Loop, Requests
+from syncd.snapshotter.pruner import Pruner, Rank
 from syncd.snapshotter.ranks import with_rank
 from syncd.snapshotter.task import HELD, Task
 from syncd.snapshotter.uploads import Uploads
 from syncd.snapshotter.waiting import list_waiting
 from syncd.status import Status
-from syncd.store import NewerFormatError, Retention, Store, StoreRefusedError, Writer
+from syncd.store import NewerFormatError, Store, StoreRefusedError, Writer
 from syncd.store.bases import Bases
-from syncd.store.errors import DamageError, RolledBackError
+from syncd.store.errors import RolledBackError
 
 log = logging.getLogger(__name__)
 
-_PRUNE_SECONDS = 300.0
 _BUDGET_SECONDS = 0.25
 _TRIMMED = (
     "ends in an unfinished record, and is stored without it; end the file with a newline to have "
@@ -53,6 +51,7 @@ class SnapshotPipeline:
         state_dir: Path,
         grace: Deadline,
         on_checkpoint: Callable[[str, str, int | None], None],
+        rank: Rank | None = None,
     ) -> None:
         self.store = open_store()
         self._open_store = open_store
@@ -71,8 +70,7 @@ class SnapshotPipeline:
         self._thread: threading.Thread | None = None
         self._closing = threading.Event()
         self._failure: SyncdError | None = None
-        self._prune_failure: str | None = None
-        self._first_head = self._pruned_head = 0
+        self._pruner = Pruner(settings, rank, self._ask_for_an_audit)
 
     @property
     def writer(self) -> Writer | None:
@@ -94,7 +92,7 @@ class SnapshotPipeline:
         """Changes with all that can alter the status of a daemon that has nothing to do."""
         loop = self._loop
         seen = loop and (loop.omissions, loop.audit.problems, len(loop.queue.tasks))
-        return self.progress, str(self.error), self._prune_failure, seen
+        return self.progress, str(self.error), self._pruner.warning, seen
 
     def upload_progress(self) -> tuple[int, int]:
         """Bytes done and bytes in all, of what is on its way now."""
@@ -108,7 +106,7 @@ class SnapshotPipeline:
         self._thread = spawn("snapshots", self._serve)
         repeat("budget", self._enforce_the_budget, self._closing, _BUDGET_SECONDS)
         if not self._settings.once:
-            repeat("prune", self._prune_if_due, self._closing, self._prune_pause())
+            repeat("prune", self._prune_if_due, self._closing, self._pruner.pause())
         wait_until(lambda: self._loop or self._failure, self._grace.is_over)
         if (error := self._failure) and not self._loop:
             is_final = isinstance(error, StoreRefusedError | NewerFormatError)
@@ -140,7 +138,7 @@ class SnapshotPipeline:
             *(loop.audit.problems if loop else ()),
         ]
         trimmed = (f"{path} {_TRIMMED}" for path in sorted(loop.planner.trimmed if loop else ()))
-        warnings = (self._prune_failure, *(loop.omissions if loop else ()), *trimmed)
+        warnings = (self._pruner.warning, *(loop.omissions if loop else ()), *trimmed)
         if flush and not (flush.is_over.is_set() or waiting or problems):
             problems.append("the store did not answer in time, so the last pass is not finished")
         return Status(
@@ -187,7 +185,7 @@ class SnapshotPipeline:
         return bool(self._requests.notes)
 
     def prune(self, give_up: Callable[[], bool]) -> None:
-        wait_until(in_thread("prune", self._prune).done, give_up)
+        wait_until(in_thread("prune", self._pruner.finish).done, give_up)
 
     def _serve(self) -> None:
         while not self._closing.is_set():
@@ -227,7 +225,7 @@ class SnapshotPipeline:
             compress=settings.compress,
             bases=self._bases,
         )
-        self._first_head = self._pruned_head = writer.head.id
+        self._pruner.join(self.store, writer)
         identity = (self.store.url, writer.experiment.id, settings.trial or "", str(settings.root))
         name = hashlib.blake2b(repr(identity).encode(), digest_size=8).hexdigest()
         index = SyncIndex(self._state_dir / f"ledger-{name}.db")
@@ -250,35 +248,13 @@ class SnapshotPipeline:
         is_holding = self._capturer.budget.enforce()
         return _BUDGET_SECONDS if is_holding else 4 * _BUDGET_SECONDS
 
-    def _prune_pause(self) -> float:
-        # Spread out, so that the nodes of a job do not all prune at the same moment.
-        return min(_PRUNE_SECONDS, 10 * self._settings.interval) * random.uniform(0.75, 1.25)
-
     def _prune_if_due(self) -> float:
-        """While the head stands, the store is left alone."""
-        pause = self._prune_pause()
         # What an earlier prune released can be deleted only an hour later.
-        is_urgent = self._prune_failure or any(t.cause is Cause.NO_ROOM for t in self.tasks())
-        if (writer := self.writer) and (writer.head.id != self._pruned_head or is_urgent):
-            self._pruned_head = writer.head.id
-            self._prune(unless_within=pause / 2)
-        return pause
+        is_urgent = any(task.cause is Cause.NO_ROOM for task in self.tasks())
+        return self._pruner.prune_if_due(is_urgent=is_urgent)
 
-    def _prune(self, unless_within: float = 0) -> None:
-        settings, writer = self._settings, self.writer
-        keep = 10 if settings.keep == "auto" else settings.keep
-        if not writer or (not self._first_head and writer.head.id <= (keep or 0)):
-            return  # a store this young has nothing to remove
-        retention = Retention(keep, settings.keep_within, settings.keep_checkpoints)
-        try:
-            removed = self.store.prune(retention, unless_within=unless_within).removed
-        except Exception as error:  # noqa: BLE001 - whatever it is, status must show it
-            cause = str(error) if isinstance(error, SyncdError) else repr(error)
-            self._prune_failure = f"old snapshots are not being pruned, so the store grows: {cause}"
-            self._requests.wants_an_audit |= isinstance(error, DamageError)
-        else:
-            self._prune_failure = None
-            log.debug("pruned %s", count(len(removed), "snapshot"))
+    def _ask_for_an_audit(self) -> None:
+        self._requests.wants_an_audit = True
 
 
 def writer_name(root: Path, rank: int = 0) -> str:

@@ -99,6 +99,12 @@ class Draft(View):
                 self.set_trial(name, replace(record, checkpoints=checkpoints))
         self._touched.clear()
 
+    def set_row(self, key: bytes, row: bytes | None) -> None:
+        """For the kinds of rows that no count depends on."""
+        if row != self.table.get(key):
+            self.table.set(key, row)
+            self.edits += 1
+
     def amend_chain(self, summary: Summary) -> None:
         if summary != self.parent.ancestor(summary.id):
             self.table.set(layout.chain_key(summary.id), layout.encode_record(summary))

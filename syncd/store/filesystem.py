@@ -31,7 +31,8 @@ class SnapshotFileSystem(AbstractFileSystem):  # type: ignore[misc]
     """Shows one snapshot for as long as it lives, also in the processes that it is sent to.
 
     `fo` is the store and `target_options` are for the store's own filesystem, as fsspec passes
-    them for a chained URL. `snapshot` is by default the newest.
+    them for a chained URL. `snapshot` is by default the newest. Of one that was pruned, the
+    checkpoints that are kept can be read, and any other path raises NoSnapshotError.
     """
 
     protocol = "syncd"
@@ -57,7 +58,7 @@ class SnapshotFileSystem(AbstractFileSystem):  # type: ignore[misc]
         self._store = Store(url, storage_options=target_options)
         self._url = str(self._store.local_path or url)
         self._target_options = target_options
-        self._opened = self._store.snapshot(None if snapshot is None else int(snapshot))
+        self._opened = self._store.what_is_left(None if snapshot is None else int(snapshot))
         self._opened_by = os.getpid()
         self.snapshot = self._opened.id
 
@@ -133,7 +134,7 @@ class SnapshotFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _current(self) -> Snapshot:
         if self._opened_by != os.getpid():  # connections do not survive a data loader's fork
             self._store = Store(self._url, storage_options=self._target_options)
-            self._opened, self._opened_by = self._store.snapshot(self.snapshot), os.getpid()
+            self._opened, self._opened_by = self._store.what_is_left(self.snapshot), os.getpid()
         return self._opened
 
     def _type_of(self, path: str) -> str | None:

@@ -13,7 +13,7 @@ from syncd.store.backends import backend_for, local_path_of
 from syncd.store.backends.retrying import RetryingBackend
 from syncd.store.limits import Limits
 
-_OF_A_STORE = frozenset({"snapshots", "packs", "pins", "trash", "clock"})
+_OF_A_STORE = frozenset({"snapshots", "packs", "pins", "trash", "clock", "heartbeats"})
 
 _Listing = dict[str, bool]
 """By name, whether it is a folder."""

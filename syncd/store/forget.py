@@ -2,12 +2,13 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from syncd.base import paths
 from syncd.errors import UsageError
-from syncd.store import trash
+from syncd.store import kept, trash
+from syncd.store.backends import Listed
 from syncd.store.draft import Draft
 from syncd.store.entries import Directory, Extent, File, with_bases
 from syncd.store.errors import NoSnapshotError
@@ -40,24 +41,34 @@ def forget(history: History, tops: Sequence[str], *, purge: bool) -> ForgetResul
         raise UsageError(f"snapshot {head.id} has no {unknown[0]}", "`syncd ls` shows what it has")
     for older in _snapshots(history) if unknown else ():
         unknown = [top for top in unknown if not older.lookup(top)]
+    for files in kept.contents(head).values() if unknown else ():
+        unknown = [top for top in unknown if not files.lookup(top)]
     sizes: list[int] = []
+    were_kept: list[Snapshot] = []
 
     def edit(draft: Draft) -> None:
+        were_kept[:] = (f for f in kept.contents(draft).values() if any(map(f.has, tops)))
         entries = {path: entry for top in tops for path, entry in draft.subtree(top)}
         leaves = (entry for entry in entries.values() if not isinstance(entry, Directory))
         sizes[:] = (entry.size if isinstance(entry, File) else 0 for entry in leaves)
         _remove(draft, tops)
+        kept.forget(draft, tops, purge=purge)
         for summary in draft.parent.chain().values():  # or retention would keep what is to go
             retired = (old for old in summary.retired if not _is_within(old.path, tops))
             draft.amend_chain(replace(summary, retired=tuple(retired)))
         draft.purges += purge
 
-    snapshot, _ = history.commit("forget", edit)
+    def note_their_packs() -> None:
+        """After the commit nothing else may lead to them."""
+        if packs := {extent.pack for files in were_kept for extent in kept.extents_of(files)}:
+            trash.add(history.backend, packs)
+
+    snapshot, _ = history.commit("forget", edit, offer=note_their_packs)
     result = ForgetResult(snapshot.id, len(sizes), sum(sizes))
     if not purge:
         return result
     purged = _Purge(history, tops, snapshot.id)
-    purged.run()
+    purged.run(were_kept)
     if unknown:  # only now, since its bytes may have outlived its snapshots
         raise UsageError(
             f"no snapshot has {unknown[0]}",
@@ -93,13 +104,45 @@ class _Purge:
         self._totals: dict[int, tuple[int, int]] = {}  # the files and bytes that stay
         self.rewritten: list[int] = []
 
-    def run(self) -> None:
+    def run(self, were_kept: list[Snapshot]) -> None:
+        """`were_kept` has the kept versions that the first step has dropped or changed."""
         history = self._history
         for snapshot in _snapshots(history):
-            self._survey(snapshot)
+            self._totals[snapshot.id] = self._survey(snapshot)
+        for files in (*were_kept, *kept.contents(head := history.head).values()):
+            self._survey(files)
         stored = trash.stored_packs(history.backend.list("packs"))
         # A base that is no piece of a kept file is a version that was forgotten, or pruned earlier.
         doomed = {e.base.hash for e in self._live if e.base} - self._holders.keys()
+        tainted = self._tainted(stored, doomed)
+        trash.add(history.backend, tainted)
+        repacker = Repacker(history, tainted, doomed)
+
+        def edit(draft: Draft) -> None:
+            repacker.edit(draft)
+            kept.forget(draft, self._tops, purge=True)
+            kept.rewrite(draft, repacker.edit)
+            for number, (files, size) in self._totals.items():
+                if number < self._first_clean and (summary := draft.parent.ancestor(number)):
+                    draft.amend_chain(replace(summary, files=files, size=size))
+
+        first_repacked = history.commit("forget", edit)[0].id
+        needed: set[bytes] = set()
+        for snapshot in _snapshots(history):
+            is_stale = snapshot.id < first_repacked
+            needed |= (self._rewrite(snapshot, repacker) if is_stale else snapshot).packs()
+        if history.version > 1 and any(summary.retired for summary in head.chain().values()):
+            # A prune may have read a version from a snapshot that we had not rewritten yet.
+            history.mark("forget")
+            history.commit("forget", edit)
+        unneeded = trash.read(history, history.backend.list("trash")) - needed
+        trash.empty(history, (unneeded & stored.keys()) - kept.all_packs(history.refresh()), ())
+
+    def copies(self) -> set[str]:
+        return {path for extent in self._forgotten for path in self._holders.get(extent.hash, ())}
+
+    def _tainted(self, stored: Mapping[bytes, Listed], doomed: Set[bytes]) -> set[bytes]:
+        """The packs that have to go."""
         staying: dict[bytes, dict[int, int]] = defaultdict(dict)  # lengths by pack and offset
         leaving = with_bases([*self._forgotten])
         for extent in self._live:
@@ -113,27 +156,9 @@ class _Purge:
         for pack in self._older_packs & stored.keys():
             if stored[pack].size > sum(staying[pack].values()) + 1:  # 1 for padding
                 tainted.add(pack)
-        trash.add(history.backend, tainted)
-        repacker = Repacker(history, tainted, doomed)
+        return tainted
 
-        def edit(draft: Draft) -> None:
-            repacker.edit(draft)
-            for number, (files, size) in self._totals.items():
-                if number < self._first_clean and (summary := draft.parent.ancestor(number)):
-                    draft.amend_chain(replace(summary, files=files, size=size))
-
-        first_repacked = history.commit("forget", edit)[0].id
-        needed: set[bytes] = set()
-        for snapshot in _snapshots(history):
-            is_stale = snapshot.id < first_repacked
-            needed |= (self._rewrite(snapshot, repacker) if is_stale else snapshot).packs()
-        unneeded = trash.read(history, history.backend.list("trash")) - needed
-        trash.empty(history, (unneeded & stored.keys()) - history.refresh().packs(), ())
-
-    def copies(self) -> set[str]:
-        return {path for extent in self._forgotten for path in self._holders.get(extent.hash, ())}
-
-    def _survey(self, snapshot: Snapshot) -> None:
+    def _survey(self, snapshot: Snapshot) -> tuple[int, int]:
         files = size = 0
         for path, entry in snapshot.all_entries():
             extents = entry.content.extents if isinstance(entry, File) else ()
@@ -147,13 +172,14 @@ class _Purge:
                 size += extent.size
                 self._live.add(extent)
                 self._holders[extent.hash].add(path)
-        self._totals[snapshot.id] = files, size
+        return files, size
 
     def _rewrite(self, snapshot: Snapshot, repacker: Repacker) -> Snapshot:
         """Under the same number and token, so it stays on the chain, and pinned if it was."""
         draft = Draft(snapshot, snapshot.id)
         if snapshot.id < self._first_clean:
             _remove(draft, self._tops)
+            kept.forget(draft, self._tops, purge=True)
         repacker.edit(draft)
         if not draft.differs():
             return snapshot

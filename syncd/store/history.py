@@ -174,6 +174,14 @@ class History:
             "raise --interval, or spread the writers over several stores",
         )
 
+    def mark(self, writer: str) -> None:
+        """Commit a snapshot with the same files, which voids the plans of prunes under way."""
+
+        def edit(draft: Draft) -> None:
+            draft.edits += 1
+
+        self.commit(writer, edit)
+
     def encode(
         self, manifest: Manifest, folded: Fold | None = None
     ) -> tuple[Manifest, bytes, Fold | None]:

@@ -2,23 +2,26 @@
 
 import contextlib
 import time
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from syncd.base.parallel import run_all
-from syncd.store import format as layout
-from syncd.store import trash
-from syncd.store.backends import Backend, Listed
-from syncd.store.errors import DamageError, NoSnapshotError, StoreFullError
+from syncd.base.words import listed
+from syncd.store import kept, policy, trash
+from syncd.store.draft import Draft
+from syncd.store.errors import DamageError, StoreFullError
 from syncd.store.history import History, object_name
 from syncd.store.identity import store_time
+from syncd.store.prune_plan import Plan, pins
 from syncd.store.repack import Repacker
-from syncd.store.retention import HOUR, Retention, reasons_to_keep
+from syncd.store.retention import Retention, Stay
+from syncd.store.scores import Ranker, Scores
 from syncd.store.snapshot import Snapshot
 
-_READERS_NEED = HOUR
-_WRITERS_NEED = 24 * HOUR
-_MOSTLY_DEAD = 0.3  # live share of a pack
+_CARETAKERS = ("prune", "forget", "pin")
+_TRIES = 5
+_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +31,7 @@ class PruneResult:
     removed: tuple[int, ...] = ()
 
     kept: Mapping[int, str] = field(default_factory=dict)
-    """Why each stays: "recent", "checkpoint", "takeover" or "pinned"."""
+    """Why each stays: "recent", "checkpoint", "best", "unranked", "takeover" or "pinned"."""
 
     freed: int = 0
 
@@ -36,32 +39,31 @@ class PruneResult:
     """Needed by no snapshot. A prune frees it once readers have had an hour to finish."""
 
     repacked: int = 0
-    """The number of mostly dead packs whose live pieces were moved."""
+    """The number of partly dead packs whose live pieces were moved."""
 
+    versions: int = 0
+    """Old checkpoint versions that stay without their snapshots, and `dropped` such that went."""
 
-@dataclass(slots=True)
-class _Plan:
-    kept: dict[int, str]
-    removed: list[int]
-    stored: dict[bytes, Listed]
-    abandoned: list[str]
-    ripe_lists: list[Listed]
-    to_delete: set[bytes]
-    to_trash: set[bytes]
-    waiting: set[bytes]
-    to_repack: set[bytes]
+    dropped: int = 0
 
+    stored: int = 0
+    """What the store holds afterwards, with `waiting`."""
 
-def pins(backend: Backend) -> set[int]:
-    return {n for item in backend.list("pins") if (n := layout.snapshot_number(item.name))}
+    warning: str | None = None
+    """Why `keep_best` keeps more than the best."""
 
-
-def pin_name(number: int) -> str:
-    return f"pins/{layout.snapshot_name(number)}"
+    due_in: float | None = field(default=None, compare=False)
+    """Seconds until time alone gives a prune something to do."""
 
 
 def prune(
-    history: History, retention: Retention, *, dry_run: bool, unless_within: float
+    history: History,
+    given: Retention | None,
+    rank: Ranker | None,
+    *,
+    dry_run: bool,
+    unless_within: float,
+    at_once: bool,
 ) -> PruneResult:
     backend = history.backend
     now, is_full = time.time(), False
@@ -74,116 +76,101 @@ def prune(
         return PruneResult()
     if unless_within and not (dry_run or is_full):
         trash.add(backend, ())  # tells the other daemons that this turn is taken
-    plan = _plan(history, retention, lists, now)
-    repacked = len(plan.to_repack)
-    if not dry_run:
-        if plan.to_repack:
-            repacker = Repacker(history, plan.to_repack)
-            try:
-                paths = repacker.prepare(history.head)  # beforehand, or busy writers would win
-                history.commit("prune", lambda draft: repacker.edit(draft, paths))
-            except StoreFullError:
-                repacked = 0
-            plan = _plan(history, retention, lists, now)
-        _carry_out(history, plan)
-    freed, waiting = (
-        sum(plan.stored[pack].size for pack in packs) for packs in (plan.to_delete, plan.waiting)
-    )
-    return PruneResult(
-        tuple(plan.removed), dict(sorted(plan.kept.items())), freed, waiting, repacked
-    )
+    retention = policy.in_force(history, given)
+    scores = Scores(retention.keep_best, rank)
+    make_plan = partial(Plan, history, retention, scores, lists, now, at_once=at_once)
+    if dry_run:
+        return foretold(make_plan(), scores, at_once=at_once)
 
-
-def _plan(history: History, retention: Retention, lists: list[Listed], now: float) -> _Plan:
-    head, listed = history.survey()
-    if listed and max(listed) != head.id:
-        history.read(max(listed))  # raises: what a damaged head needs is not known
-    chain = {number: summary for number, summary in head.chain().items() if number in listed}
-    times = {number: item.time for number, item in listed.items()}
-    kept = reasons_to_keep(retention, chain, times, head.trials(), pins(history.backend), now)
-
-    needed, lasting, released = set(), set(), set()
-    for number, packs in _packs_by_snapshot(history, head, [*listed], kept):
-        if packs is None:
-            kept.pop(number, None)
-        elif number not in kept:
-            released |= packs
+    removed, freed = list[int](), 0
+    for _ in range(_TRIES):
+        plan = first = make_plan()
+        is_done = is_committed = False
+        if not (first.needs_a_commit or (at_once and first.waiting)):
+            is_done = True
         else:
-            needed |= packs
-            lasting |= packs if kept[number] != "recent" and number != head.id else set()
-
-    listing = history.backend.list("packs")
-    stored = trash.stored_packs(listing)
-    if missing := head.packs() - stored.keys():
-        _refuse_unless_pruned(history, head, missing)
-    ripe = [item for item in lists if now - item.time >= _READERS_NEED]
-    unripe = trash.read(history, [item for item in lists if item not in ripe])
-    unneeded = stored.keys() - needed
-    to_delete = (trash.read(history, ripe) & unneeded) - released - unripe
-    orphans = {pack for pack in unneeded if now - stored[pack].time >= _WRITERS_NEED}
-    to_trash = (released & unneeded) | (orphans - to_delete - unripe)
-
-    to_repack = set()
-    if retention.keep is not None:  # or the old packs would stay as well
-        settled = {p: i for p, i in stored.items() if now - i.time >= HOUR and p not in lasting}
-        to_repack = _mostly_dead(head, settled, history.limits.chunk_size)
-    return _Plan(
-        kept=kept,
-        removed=[number for number in listed if number not in kept],
-        stored=stored,
-        abandoned=[item.name for item in listing if item.name.startswith(".tmp-")],
-        ripe_lists=ripe,
-        to_delete=to_delete,
-        to_trash=to_trash,
-        waiting=to_trash | (unripe & unneeded),
-        to_repack=to_repack,
+            with contextlib.suppress(StoreFullError):  # what can go without a commit makes room
+                is_done = is_committed = _commit(history, first, at_once=at_once)
+            plan = make_plan(final=True, dropped_packs=first.dropped_packs)
+        if at_once and is_committed:
+            # Only these were named before the commit, after which no writer names them again.
+            plan.to_delete |= plan.waiting & (first.needed | first.released | first.waiting)
+        _carry_out(history, plan)
+        removed += plan.removed
+        freed += plan.size_of(plan.to_delete)
+        if is_done or not at_once:  # the next prune will do
+            break
+    repacked = first.to_repack if is_committed else {}
+    copied = sum(size for pack, size in repacked.items() if pack in plan.to_delete)
+    return replace(
+        _result(plan, scores),
+        removed=tuple(sorted(removed)),
+        freed=freed - copied,
+        repacked=len(repacked),
+        dropped=len(first.dropped) if is_committed else 0,
     )
 
 
-def _packs_by_snapshot(
-    history: History, head: Snapshot, numbers: list[int], kept: Collection[int]
-) -> Iterator[tuple[int, set[bytes] | None]]:
-    """None for a snapshot that is gone or off the chain. A few at a time, to bound memory."""
+def foretold(plan: Plan, scores: Scores, *, at_once: bool) -> PruneResult:
+    result = _result(plan, scores)
+    if not at_once:
+        return result
+    freed = result.waiting + plan.size_of(plan.to_repack) - sum(plan.to_repack.values())
+    return replace(result, freed=result.freed + freed, waiting=0, stored=result.stored - freed)
 
-    def packs_of(number: int) -> set[bytes] | None:
+
+def _result(plan: Plan, scores: Scores) -> PruneResult:
+    unranked = {v.trial or "." for v, stay in plan.wanted.items() if stay.reason == "unranked"}
+    names = listed(sorted(unranked), _NAMES_SHOWN)
+    cause = scores.failure or (names and f"the logs of {names} have no value at their steps")
+    return PruneResult(
+        removed=tuple(plan.removed),
+        kept={number: plan.stays[number].reason for number in sorted(plan.stays)},
+        freed=plan.size_of(plan.to_delete),
+        waiting=plan.size_of(plan.waiting - plan.to_delete),
+        repacked=len(plan.to_repack),
+        versions=sum(version.last not in plan.stays for version in plan.versions),
+        dropped=len(plan.dropped),
+        stored=plan.size_of(plan.stored.keys() - plan.to_delete),
+        warning=f"--keep-best keeps all that it cannot rank: {cause}" if cause else None,
+        due_in=plan.due_in,
+    )
+
+
+def _commit(history: History, plan: Plan, *, at_once: bool) -> bool:
+    """Move and drop versions, and repack. False if another's commit has voided the plan."""
+    # All that takes time is done beforehand, or busy writers would win every race.
+    repacker = Repacker(history, plan.to_repack)
+    paths, versions = [], plan.versions
+    if plan.to_repack:
         try:
-            return history.read_ancestor(head, number).packs()
-        except NoSnapshotError:
-            return None
-        except DamageError as error:
-            if number in kept and (number == head.id or number in history.listing(number)):
-                raise DamageError(
-                    f"cannot prune {history.url}, since snapshot {number} cannot be read",
-                    f"run `syncd verify`; if it is lost, delete {object_name(number)} from there",
-                ) from error
-            return None  # its packs go as orphans
+            paths = repacker.prepare(plan.head)
+            versions = {v: kept.edited(files, repacker.edit) for v, files in versions.items()}
+        except DamageError:
+            if _is_void(plan, history.refresh()):  # and has deleted those packs
+                return False
+            raise
+    if at_once:
+        trash.add(history.backend, plan.waiting)  # a writer that starts asks the trash
 
-    threads = history.limits.concurrency
-    for start in range(0, len(numbers), 4 * threads):
-        batch = numbers[start : start + 4 * threads]
-        yield from zip(batch, run_all(packs_of, batch, threads), strict=True)
+    def edit(draft: Draft) -> None:
+        if _is_void(plan, draft.parent):
+            return
+        for version, files in (dict.fromkeys(plan.dropped) | versions).items():
+            kept.put(draft, version, files)
+        repacker.edit(draft, paths)
+        draft.purges += at_once  # writers then let go of the packs that they have offered
 
-
-def _refuse_unless_pruned(history: History, head: Snapshot, missing: set[bytes]) -> None:
-    """With the head damaged, older snapshots may be the only sound ones."""
-    if missing & history.refresh().packs():
-        raise DamageError(
-            f"cannot prune {history.url}: snapshot {head.id} needs "
-            f"packs/{min(missing).hex()}, which is missing",
-            "run `syncd verify`, and `syncd forget` the files that it names",
-        )
+    return history.commit("prune", edit)[1]
 
 
-def _mostly_dead(head: Snapshot, stored: Mapping[bytes, Listed], pack_size: int) -> set[bytes]:
-    dead = {
-        pack: stored[pack].size - live
-        for pack, live in head.pack_usage().items()
-        if pack in stored and live < _MOSTLY_DEAD * stored[pack].size
-    }
-    return {*dead} if sum(dead.values()) >= pack_size // 8 else set()  # else not worth a snapshot
+def _is_void(plan: Plan, head: Snapshot) -> bool:
+    """Writers only add to what a plan knows. A prune, a purge or a pin may contradict it."""
+    since = map(head.ancestor, range(plan.head.id + 1, head.id + 1))
+    return any(not summary or summary.writer in _CARETAKERS for summary in since)
 
 
-def _carry_out(history: History, plan: _Plan) -> None:
+def _carry_out(history: History, plan: Plan) -> None:
     """Snapshots first, packs last. Stopping at any point leaves only waste."""
     backend = history.backend
     if plan.removed:
@@ -191,15 +178,18 @@ def _carry_out(history: History, plan: _Plan) -> None:
         # So one of the two sees the other, and a pin that was confirmed holds.
         for start in range(0, len(plan.removed), 256):
             _remove_unless_pinned(history, plan, plan.removed[start : start + 256])
-        plan.removed = [number for number in plan.removed if number not in plan.kept]
+        plan.removed = [number for number in plan.removed if number not in plan.stays]
+    if plan.to_delete and history.refresh().id != plan.head.id:
+        # Another pruner may have moved a version, and removed its snapshot before we read that.
+        plan.to_delete -= kept.all_packs(history.head)
     trash.empty(history, plan.to_delete, plan.ripe_lists)
     for name in plan.abandoned:
         backend.delete(f"packs/{name}")
     if plan.removed or plan.to_trash:  # the only write, for which a full disk has room by now
-        trash.add(backend, plan.to_trash)
+        trash.add(backend, plan.to_trash - plan.to_delete)
 
 
-def _remove_unless_pinned(history: History, plan: _Plan, numbers: list[int]) -> None:
+def _remove_unless_pinned(history: History, plan: Plan, numbers: list[int]) -> None:
     backend = history.backend
     removed: dict[int, bytes] = {}
 
@@ -209,6 +199,10 @@ def _remove_unless_pinned(history: History, plan: _Plan, numbers: list[int]) -> 
             backend.delete(object_name(number))
 
     run_all(remove, numbers, history.limits.concurrency)
-    for number in pins(backend) & removed.keys():
-        backend.create(object_name(number), removed[number])
-        plan.kept[number] = "pinned"
+    new_pins = pins(backend) - plan.pins
+    for number, data in removed.items():
+        # A pin of a pruned snapshot is for its checkpoints, which any later one may hold.
+        if any(pin == number or (pin < number and pin not in plan.listed) for pin in new_pins):
+            backend.create(object_name(number), data)
+            plan.stays[number] = Stay("pinned" if number in new_pins else "checkpoint")
+            plan.to_delete -= history.read(number).packs()

@@ -64,6 +64,32 @@ class Retired:
 
 
 @dataclass(frozen=True, slots=True)
+class OldVersion:
+    """A retired version of a checkpoint, with all that retention needs to know of it."""
+
+    trial: str
+    path: str
+    checkpoint: Checkpoint
+
+    last: int
+    """The last snapshot that held it."""
+
+    overwritten: bool
+    inherited: bool
+
+    held_at: float
+    """When that snapshot was written, by the store's clock, and `retired_at` when the next was."""
+
+    retired_at: float
+
+    scores: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """By the text of `--keep-best`. Lower is better."""
+
+    def was_in(self, snapshot: int) -> bool:
+        return self.checkpoint.snapshot <= snapshot <= self.last
+
+
+@dataclass(frozen=True, slots=True)
 class Summary:
     """One snapshot, as it describes itself and as the chains of later ones remember it."""
 

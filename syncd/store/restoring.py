@@ -13,10 +13,11 @@ from syncd.errors import SyncdError
 from syncd.store.backends import local_path_of
 from syncd.store.entries import Directory
 from syncd.store.errors import DamageError
+from syncd.store.remains import Remains
 from syncd.store.restore_plan import RestorePlan, choose, compare
 from syncd.store.restorer import Restorer
 from syncd.store.store import Store
-from syncd.store.verify import explain_damage
+from syncd.store.verify import OTHER_VERSIONS, explain_damage
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,7 @@ def restore(
     lands in `target` itself. `select` is asked about each path from the store's root, and the
     parents of what it accepts come along. `progress` gets the bytes done and the bytes in all.
     Nothing is written if the target has differing files, unless `force`. Extra files stay.
+    Of a pruned snapshot, only a `path` in a kept checkpoint can be restored.
     A `target` that is an fsspec URL gets plain files.
     """
     with contextlib.ExitStack() as stack:
@@ -70,7 +72,7 @@ def restore(
             )
         target = Path(os.path.realpath(directory))
         try:
-            source = store.snapshot(snapshot)
+            source = store.what_is_left(snapshot)
         except DamageError as error:
             if not history.newest:
                 raise
@@ -87,6 +89,8 @@ def restore(
                 restorer.run(progress or (lambda done, total: None))
         except DamageError as error:
             damage = history.damaged(source.id, error)
+            if isinstance(source, Remains):
+                raise DamageError(damage.problem, OTHER_VERSIONS) from error
             raise explain_damage(history, source.id, path, damage) from error
         except OSError as error:
             raise SyncdError(

@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 from syncd.base import paths as store_paths
 from syncd.base.redaction import redact
+from syncd.store import policy
 from syncd.store.backends import backend_for, local_path_of
 from syncd.store.backends.paced import PacedBackend
 from syncd.store.backends.retrying import RetryingBackend
@@ -20,9 +21,12 @@ from syncd.store.forget import ForgetResult, forget
 from syncd.store.history import History
 from syncd.store.identity import read_identity
 from syncd.store.limits import Limits
-from syncd.store.prune import PruneResult, pin_name, pins, prune
+from syncd.store.prune import PruneResult, prune
+from syncd.store.prune_plan import pin_name, pins
 from syncd.store.records import Experiment, SnapshotInfo
+from syncd.store.remains import remains_of
 from syncd.store.retention import HOUR, Retention
+from syncd.store.scores import Ranker
 from syncd.store.snapshot import Snapshot
 from syncd.store.upgrade import upgrade
 from syncd.store.verify import VerifyResult, verify
@@ -53,7 +57,7 @@ class Store:
         self._history = History(RetryingBackend(backend, self.url, limits), self.url, limits)
         self._experiment: Experiment | None = None
         self._writers: WeakSet[Writer] = WeakSet()
-        self._pruned: tuple[Retention, int] | None = None
+        self._pruned: tuple[Retention | None, int] | None = None
         self._prune_again = 0.0
 
     def __repr__(self) -> str:
@@ -114,6 +118,19 @@ class Store:
             raise self._empty()
         return history.read_ancestor(head, history.newest if id is None else id)
 
+    def what_is_left(self, id: int | None = None) -> Snapshot:  # noqa: A002
+        """The snapshot, or once it is pruned, those of its checkpoints that are kept.
+
+        To ask the latter about any other path, or to list what is above a checkpoint, raises
+        NoSnapshotError.
+        """
+        try:
+            return self.snapshot(id)
+        except NoSnapshotError:
+            if id is None or not self.experiment():
+                raise
+        return remains_of(self._history, id)
+
     def writer(
         self,
         name: str,
@@ -145,6 +162,21 @@ class Store:
             raise
         return number
 
+    def pin_checkpoints(self, id: int) -> list[str]:  # noqa: A002
+        """Keep what is left of a snapshot until it is unpinned. Returns its checkpoints' paths."""
+        self.what_is_left(id)
+        self._history.backend.write(pin_name(id), b"\n")
+        self._history.mark("pin")  # a prune that has not seen the pin must not drop a version
+        try:
+            trials = self.what_is_left(id).trials().values()
+        except NoSnapshotError:
+            self.unpin(id)
+            raise
+        return sorted(path for trial in trials for path in trial.checkpoints)
+
+    def pins(self) -> list[int]:
+        return sorted(pins(self._history.backend)) if self.experiment() else []
+
     def unpin(self, id: int) -> None:  # noqa: A002
         self._existing().backend.delete(pin_name(id))
 
@@ -156,27 +188,41 @@ class Store:
         tops = [paths] if isinstance(paths, str) else paths
         return forget(self._existing(), [*map(store_paths.normalize, tops)], purge=purge)
 
-    def prune(
-        self, retention: Retention | None = None, dry_run: bool = False, *, unless_within: float = 0
-    ) -> PruneResult:
-        """Remove the snapshots that `retention` does not keep, and in time their bytes.
+    def retention(self) -> Retention:
+        """What the store remembers, and `prune` goes by unless it is given another."""
+        return policy.remembered(self._existing())
 
+    def remember(self, retention: Retention) -> None:
+        """A `keep_best` of None leaves the one that the store has."""
+        policy.remember(self._existing(), retention)
+
+    def prune(
+        self,
+        retention: Retention | None = None,
+        dry_run: bool = False,
+        *,
+        unless_within: float = 0,
+        now: bool = False,
+        rank: Ranker | None = None,
+    ) -> PruneResult:
+        """Remove what `retention` does not keep, and an hour later its bytes.
+
+        `now` skips the hour, so a restore that is running may fail.
+        `rank` scores checkpoints for `keep_best`. Those without a score stay.
         `unless_within` is for periodic calls. They do nothing if any process has pruned in that
-        many seconds, and make no request if this object has lately and knows of no new snapshot.
+        many seconds, and make no request if this object knows of nothing new and nothing due.
         """
-        history, retention = self._existing(), retention or Retention()
-        state = retention, history.head.id
-        if unless_within and self._pruned == state and time.monotonic() < self._prune_again:
+        history = self._existing()
+        is_known = self._pruned == (retention, history.head.id)
+        if unless_within and is_known and time.monotonic() < self._prune_again:
             return PruneResult()
-        result = prune(history, retention, dry_run=dry_run, unless_within=unless_within)
+        result = prune(
+            history, retention, rank, dry_run=dry_run, unless_within=unless_within, at_once=now
+        )
         if result.kept and not dry_run:
-            # Time alone frees what waits, and what is kept for its age.
-            is_aging = retention.keep_within or "checkpoint" in result.kept.values()
-            pause = HOUR if result.waiting or is_aging else 24 * HOUR
-            self._pruned, self._prune_again = (
-                (retention, max(result.kept)),
-                time.monotonic() + pause,
-            )
+            self._pruned = retention, max(result.kept)
+            pause = 24 * HOUR if result.due_in is None else result.due_in
+            self._prune_again = time.monotonic() + pause
         return result
 
     def verify(self, data: bool = False) -> VerifyResult:

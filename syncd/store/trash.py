@@ -26,7 +26,7 @@ def read(history: History, lists: list[Listed]) -> set[bytes]:
         except FileNotFoundError:
             return ""  # another pruner has dealt with it
 
-    texts = run_all(read_one, lists, history.limits.concurrency)
+    texts = run_all(read_one, [item for item in lists if item.size], history.limits.concurrency)
     return {bytes.fromhex(name) for text in texts for name in _PACK_NAME.findall(text)}
 
 

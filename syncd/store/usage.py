@@ -1,19 +1,27 @@
 """Which trials a store's bytes belong to, and what a prune would give back."""
 
 import contextlib
+import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from syncd.base import paths
-from syncd.store.entries import Content, Directory, Extent, File
+from syncd.store import policy
+from syncd.store.entries import Content, Directory, File
 from syncd.store.errors import NoSnapshotError
+from syncd.store.history import History
+from syncd.store.prune import foretold
+from syncd.store.prune_plan import Plan
 from syncd.store.retention import Retention
+from syncd.store.scores import Ranker, Scores
+from syncd.store.snapshot import Snapshot
 from syncd.store.store import Store
 
 
 @dataclass(frozen=True, slots=True)
 class TrialUsage:
-    """The last three are stored bytes. A piece that is shared counts once, where it lasts most."""
+    """From `live` on, stored bytes. A piece that is shared counts once, where it lasts most."""
 
     trial: str
 
@@ -26,10 +34,13 @@ class TrialUsage:
     """Needed by the newest snapshot."""
 
     retained: int = 0
-    """Needed only by older snapshots that the retention keeps."""
+    """Needed only by older snapshots and checkpoint versions that the retention keeps."""
 
     reclaimable: int = 0
-    """Needed only by snapshots that a prune would remove."""
+    """Needed only by those that a prune would remove."""
+
+    saved: int = 0
+    """How much larger the live and retained pieces would be without coding."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,28 +50,52 @@ class Usage:
     stored: int
     """All packs. Beyond the trials' bytes they hold tables, and what no snapshot names."""
 
+    reclaimable: int
+    """What a prune that skips the hour would free. It includes what earlier prunes released."""
 
-def measure(store: Store, retention: Retention) -> Usage:
-    history, head = store._history, store.snapshot()
-    removed = store.prune(retention, dry_run=True).removed
-    older = [info.id for info in store.snapshots() if info.id < head.id]
-    columns = {head.id: "live"} | {n: "retained" for n in older if n not in removed}
-    columns |= {n: "reclaimable" for n in older if n in removed}
-    counted: set[Extent] = set()
+
+def measure(store: Store, given: Retention | None = None, rank: Ranker | None = None) -> Usage:
+    history = store._history
+    store.snapshot()  # raises if there is none
+    retention = policy.in_force(history, given)
+    scores, lists = Scores(retention.keep_best, rank), history.backend.list("trash")
+    plan = Plan(history, retention, scores, lists, time.time(), at_once=True)
+    counted: set[tuple[bytes, int]] = set()
     totals: dict[str, Counter[str]] = defaultdict(Counter)
-    for number, column in columns.items():
-        with contextlib.suppress(NoSnapshotError):  # pruned meanwhile
-            snapshot = history.read_ancestor(head, number)
-            trials = snapshot.trials()
-            for path, entry in snapshot.all_entries():
-                if isinstance(entry, Directory):
-                    continue
-                total = totals[next((p for p in paths.ancestors(path) if p in trials), "")]
-                content = entry.content if isinstance(entry, File) else Content()
-                extents = content.needs
-                total[column] += sum(extent.length for extent in {*extents} - counted)
-                counted.update(extents)
-                if number == head.id:
-                    total.update(files=1, size=content.size)
-    stored = sum(pack.size for pack in history.backend.list("packs"))
-    return Usage([TrialUsage(name, **totals[name]) for name in sorted(totals)], stored)
+    for column, snapshot, owner in _most_lasting_first(history, plan):
+        trials = snapshot.trials()
+        for path, entry in snapshot.all_entries():
+            if isinstance(entry, Directory):
+                continue
+            total = totals[next((p for p in paths.ancestors(path) if p in trials), owner)]
+            content = entry.content if isinstance(entry, File) else Content()
+            for extent in content.needs:
+                if extent.place not in counted:
+                    counted.add(extent.place)
+                    total[column] += extent.length
+                    total["saved"] += extent.size - extent.length if column != "reclaimable" else 0
+            if column == "live":
+                total.update(files=1, size=content.size)
+    return Usage(
+        [TrialUsage(name, **totals[name]) for name in sorted(totals)],
+        plan.size_of(plan.stored),
+        foretold(plan, scores, at_once=True).freed,
+    )
+
+
+def stored_bytes(store: Store) -> int:
+    return sum(pack.size for pack in store._history.backend.list("packs"))
+
+
+def _most_lasting_first(history: History, plan: Plan) -> Iterator[tuple[str, Snapshot, str]]:
+    """Each with its column, and the trial that has the files which no trial of its own does."""
+    yield "live", plan.head, ""
+    older = [number for number in plan.stays if number != plan.head.id]
+    for column, versions, numbers in (
+        ("retained", plan.versions, older),
+        ("reclaimable", plan.dropped, plan.removed),
+    ):
+        yield from ((column, files, version.trial) for version, files in versions.items())
+        for number in numbers:
+            with contextlib.suppress(NoSnapshotError):  # pruned meanwhile
+                yield column, history.read_ancestor(plan.head, number), ""

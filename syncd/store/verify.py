@@ -1,19 +1,22 @@
 """Finds out which snapshots can be restored."""
 
+import contextlib
 from collections import Counter, deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from syncd.base import paths
 from syncd.base.parallel import run_all
-from syncd.store import packs
+from syncd.store import kept, packs
 from syncd.store.entries import Directory, Extent, File
 from syncd.store.errors import DamageError, NoSnapshotError
 from syncd.store.history import History
 from syncd.store.pages import Pages
 from syncd.store.snapshot import Snapshot
 
+_TRIES = 3
 _MOST_TRIED = 50  # older snapshots, in search of a sound one
+OTHER_VERSIONS = "`syncd checkpoints` lists other versions; restore one with --snapshot and --path"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +30,15 @@ class VerifyResult:
     size: int
     """Stored bytes of files that were read and checked."""
 
+    versions: int = 0
+    """The number of sound checkpoint versions that are kept without their snapshots."""
+
+    damaged_versions: Mapping[str, str] = field(default_factory=dict)
+    """What is wrong with each of the others, by "@SNAPSHOT/PATH"."""
+
     @property
     def ok(self) -> bool:
-        return not self.damaged
+        return not (self.damaged or self.damaged_versions)
 
 
 def verify(history: History, *, data: bool) -> VerifyResult:
@@ -41,11 +50,28 @@ def verify(history: History, *, data: bool) -> VerifyResult:
             problems[number] = checker.problem_of(number)
         except NoSnapshotError:
             continue
+    of_versions: dict[str, str] = {}
+    for _ in range(_TRIES):
+        head = checker.head
+        try:
+            of_versions = checker.problems_of_versions()
+        except DamageError as error:
+            problems[head.id] = problems.get(head.id) or error.cause
+        if not any(of_versions.values()) or history.refresh().id == head.id:
+            break
+        checker.move_on()  # a prune may have dropped or repacked them under us
     if any(problems.values()):  # what was pruned under us is not damaged
         still_there = history.listing()
         problems = {number: p for number, p in problems.items() if number in still_there}
     sound = tuple(number for number, problem in problems.items() if not problem)
-    return VerifyResult(sound, {n: p for n, p in problems.items() if p}, checker.size)
+    damaged = {name: problem for name, problem in of_versions.items() if problem}
+    return VerifyResult(
+        sound,
+        {number: problem for number, problem in problems.items() if problem},
+        checker.size,
+        len(of_versions) - len(damaged),
+        damaged,
+    )
 
 
 def explain_damage(history: History, number: int, path: str, damage: DamageError) -> DamageError:
@@ -61,10 +87,10 @@ def explain_damage(history: History, number: int, path: str, damage: DamageError
                 return DamageError(damage.problem, remedy)
         except NoSnapshotError:
             continue
-    return DamageError(
-        damage.problem,
-        "no sound older snapshot was found; restore the parts that are whole with --path",
-    )
+    remedy = "no sound older snapshot was found; restore the parts that are whole with --path"
+    with contextlib.suppress(DamageError):
+        remedy += f"; of checkpoints, {OTHER_VERSIONS}" if kept.versions(history.head) else ""
+    return DamageError(damage.problem, remedy)
 
 
 class _Checker:
@@ -72,12 +98,24 @@ class _Checker:
 
     def __init__(self, history: History, *, data: bool) -> None:
         self._history = history
-        self._head = history.head
         self._data = data
         self._pages = Pages(history.backend, history.limits)  # a warm cache would hide damage
-        self._lengths = {item.name: item.size for item in history.backend.list("packs")}
         self._verdicts: dict[Extent, str] = {}
         self.size = 0
+        self.move_on()
+
+    def move_on(self) -> None:
+        """Take the newest head that is known, and the packs that there are now."""
+        self.head = self._history.head
+        self._lengths = {item.name: item.size for item in self._history.backend.list("packs")}
+
+    def problems_of_versions(self) -> dict[str, str]:
+        """Of the kept versions. Empty for one that has none."""
+        problems = {}
+        for version, view in kept.contents(Snapshot(self._pages, self.head.manifest)).items():
+            files = {path: entry for path, entry in view.walk() if isinstance(entry, File)}
+            problems[f"@{version.last}/{version.path}"] = self._problem_in(files)
+        return problems
 
     def problem_of(self, number: int, path: str = "") -> str:
         """Empty if there is none."""
@@ -88,6 +126,9 @@ class _Checker:
             files = self._files_of(snapshot, path)
         except DamageError as error:
             return error.cause
+        return self._problem_in(files)
+
+    def _problem_in(self, files: Mapping[str, File]) -> str:
         self._judge({extent for file in files.values() for extent in file.content.extents})
         problems = [
             f"{inner}: {problem}"
@@ -99,7 +140,7 @@ class _Checker:
 
     def _is_off_chain(self, snapshot: Snapshot) -> bool:
         try:
-            summary = self._head.ancestor(snapshot.id)
+            summary = self.head.ancestor(snapshot.id)
         except DamageError:
             return False  # the head's fault, and reported as such
         return not summary or summary.token != snapshot.manifest.summary.token

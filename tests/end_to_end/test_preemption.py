@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from syncd import Daemon, Store, restore
-from syncd.snapshotter import pipeline
+from syncd.snapshotter import pruner
 from tests.run import trainer
 from tests.run.jobs import Job, wait_for_line
 from tests.support.command import picture, syncd, syncd_in_background
@@ -112,7 +112,7 @@ def test_a_daemon_with_nothing_to_store_does_not_prune(tmp_path, monkeypatch):
     root, turns, prunes = write(tmp_path / "root/notes.txt").parent, [], []
     syncd("watch", root, "--to", tmp_path / "store", "--once")
     dice = SimpleNamespace(uniform=lambda *_: turns.append(1) or 1)
-    monkeypatch.setattr(pipeline, "random", dice)
+    monkeypatch.setattr(pruner, "random", dice)
     monkeypatch.setattr(Store, "prune", lambda *_, **__: prunes.append(1))
     with Daemon(root, to=tmp_path / "store", interval=0.1):
         wait_for(lambda: len(turns) >= 3)

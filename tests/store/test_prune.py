@@ -18,6 +18,7 @@ from tests.store.helpers import (
 )
 
 ONE = Retention(keep=1, keep_checkpoints=0)
+TEN = Retention(keep=10)
 GOOD = noise(3000)
 
 
@@ -35,7 +36,7 @@ def for_an_hour(store, step):
         step(n)
         if n % 10 == 9:
             let_pass(store, 300)
-            store.prune()
+            store.prune(TEN)
 
 
 def test_packs_stay_for_an_hour_after_their_snapshot(store, writer):
@@ -132,7 +133,7 @@ def test_a_checkpoint_outlasts_an_hour_of_bad_overwrites(store, writer):
     assert is_restorable(store, GOOD)
     assert len(ids(store)) <= 20
     let_pass(store, 25 * HOUR)
-    assert len(store.prune().kept) == 10
+    assert len(store.prune(TEN).kept) == 10
 
 
 def test_the_last_version_of_an_attempt_outlasts_the_next_even_days_later(url, store, writer):
@@ -151,7 +152,7 @@ def test_the_furthest_checkpoint_outlasts_a_trainer_that_starts_from_scratch(sto
     save_checkpoint(writer, "t/last.ckpt", GOOD, 9000)
     for_an_hour(store, lambda n: save_checkpoint(writer, "t/last.ckpt", b"%d" % n, n))
     let_pass(store, 100 * HOUR)
-    store.prune()
+    store.prune(TEN)
     assert is_restorable(store, GOOD)
 
 
