@@ -52,6 +52,13 @@ def fetch(
 ) -> Path:
     """Without a `directory` it goes to the cache. A directory's content lands in `directory`."""
     snapshot = store.snapshot(number)
+    if (
+        number is None
+        and not _leads_somewhere(snapshot, path)
+        and (last := _last_to_hold(store, path))
+    ):
+        log.info("%s is no longer in the newest snapshot; taking it from %d", path, last)
+        snapshot = store.snapshot(last)
     entries, name = _choose(snapshot, path)
     try:
         if directory is None:
@@ -66,6 +73,21 @@ def fetch(
             f"cannot write {error.filename or directory or 'the cache'}: {error.strerror or error}",
             f"free some space, or {place}",
         ) from error
+
+
+def _leads_somewhere(snapshot: Snapshot, path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(resolve(snapshot, path))
+    return False
+
+
+def _last_to_hold(store: Store, path: str) -> int | None:
+    """A tracker goes on showing the URL of a checkpoint that the trainer has deleted since."""
+    from syncd.browsing.checkpoints import list_checkpoints
+
+    holders = [item for item in list_checkpoints(store) if paths.is_under(path, item.path)]
+    last = max(holders, key=lambda item: item.snapshot, default=None)
+    return last.snapshot if last and not last.current else None
 
 
 def _choose(snapshot: Snapshot, path: str) -> tuple[dict[str, Entry], str]:

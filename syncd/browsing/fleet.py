@@ -203,7 +203,9 @@ class _Watcher:
         for heard in sorted(self._heartbeats.read(owners), key=lambda heard: heard.time):
             of_writers[heard.beat.writer, heard.beat.root] = heard
             for name in heard.beat.trials:
-                about[name].append(heard)
+                is_newer = self._changes.get(name, Summary()).id <= heard.beat.snapshot
+                if name in self._records or is_newer:  # else it has been forgotten
+                    about[name].append(heard)
         now, seen = self._heartbeats.now(), []
         for name in {*self._records, *about}:
             if paths.is_under(name, top):
@@ -249,12 +251,12 @@ class _Watcher:
             node=_node_of(owner.writer) if owner else None,
             idle=max(0, now - moved) if moved else None,
             checkpoint=save
-            and StoredCheckpoint(save.path, save.step, url_of(self._store, save.path)),
+            and StoredCheckpoint(save.path, _step_of(save), url_of(self._store, save.path)),
         )
-        if not (word := _last_word(name, record, heard, moved)):
+        change = self._changes.get(name, Summary())
+        if not (word := _last_word(name, record, heard, moved, change.id)):
             return _Sighting(trial, logs, save, now)
         (beat, heard_at), pulse = word
-        change = self._changes.get(name, Summary())
         is_current = change.id <= beat.snapshot
         lead = heard_at - beat.time  # of the store's clock over the node's
         if change.writer == beat.writer:  # a commit is a sign of life too
@@ -289,7 +291,7 @@ class _Watcher:
 
 
 def _last_word(
-    name: str, record: TrialRecord, heard: Iterable[Heard], moved: float
+    name: str, record: TrialRecord, heard: Iterable[Heard], moved: float, changed_in: int
 ) -> tuple[Heard, Pulse] | None:
     """The heartbeat that counts for a trial. What it says is void if the trial has moved since."""
 
@@ -299,7 +301,8 @@ def _last_word(
 
     for each in sorted(heard, key=weight, reverse=True):
         pulse = each.beat.trials.get(name)
-        if pulse and (pulse.state == "running" or moved <= each.beat.time + _SECONDS_OF_DOUBT):
+        stands = changed_in <= each.beat.snapshot or moved <= each.beat.time + _SECONDS_OF_DOUBT
+        if pulse and (pulse.state == "running" or stands):
             return each, pulse
         if moved > each.beat.time:
             is_ours = any(owner.writer == each.beat.writer for owner in record.owners.values())
@@ -322,7 +325,7 @@ def _with_progress(sighting: _Sighting, progress: Progress) -> FleetTrial:
     trial, save = sighting.trial, sighting.save
     steps = seconds = None
     if progress.step is not None and progress.time is not None:
-        saved_at = _step_of(save) if save else 0
+        saved_at = trial.checkpoint.step if trial.checkpoint else 0
         if saved_at is not None and not progress.counts_epochs:
             steps = max(0, progress.step - saved_at)
         seconds = max(0, progress.time - save.saved_ns / 1e9) if save else None

@@ -42,7 +42,7 @@ def _trials(view: FleetView, width: int | None) -> Iterator[Line]:
             yield from _lines(_why(trial), width, first="  ")
         return
     for trial, (name, state, node, step, age, saved, risk, _) in zip(trials, rows, strict=True):
-        yield from _lines(f"{name}: {state}{f' on {node}' if node else ''}", width, _colour(trial))
+        yield from _lines(f"{name}{f' on {node}' if node else ''}: {state}", width, _colour(trial))
         progress = f"step {step}, {age}" if step else ""
         for line in (
             _why(trial),

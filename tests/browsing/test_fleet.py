@@ -179,6 +179,14 @@ def test_an_end_is_void_once_the_trial_goes_on(store, writer, other, url, long_a
     assert (only(url).state, only(url).node) == ("running", "b")
 
 
+def test_a_forgotten_trial_is_gone(store, writer, url):
+    train(writer, "kept")
+    train(writer)
+    beat(store, writer, {"t": Pulse("failed")}, every=None)
+    store.forget("t")
+    assert only(url).name == "kept"
+
+
 def test_a_trial_that_began_after_the_heartbeat_runs(store, writer, url):
     train(writer, "first", age=MINUTE)
     beat(store, writer, {"first": Pulse("finished")}, age=30)

@@ -73,6 +73,11 @@ def test_a_new_version_gets_another_path(model, writer):
     assert files_in(old) == FILES
 
 
+def test_a_url_outlasts_the_rotation_of_its_checkpoint(model, writer):
+    put(writer, {"checkpoint-9": None, "checkpoint-10/config.json": "[]"})
+    assert files_in(syncd.local_path(model)) == FILES
+
+
 @pytest.mark.parametrize("harm", ["overwrite", "delete", "add", "clear"])
 def test_a_copy_that_was_touched_is_mended(model, harm):
     path = syncd.local_path(model)
