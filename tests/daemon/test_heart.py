@@ -121,6 +121,18 @@ def test_a_final_flush_finishes_a_trial_and_a_restart_remembers_it(start, tmp_pa
     assert conditions(store) == {"t": "finished", "u": "failed"}
 
 
+def test_the_trials_of_a_sweep_end_in_their_own_time(start, tmp_path, store):
+    (daemon := start()).announce_job("running", time.time() - 1)
+    for trial, state in (("a", "failed"), ("b", "running")):
+        told = {"trial_id": trial, "name": trial, "state": state}
+        append(tmp_path / f"root/{trial}/syncd-trial.json", json.dumps(told))
+        append(tmp_path / f"root/{trial}/metrics.jsonl", ROW)
+    daemon.flush()
+    wait_for(lambda: conditions(store) == {"a": "failed", "b": "hung"})
+    daemon.stop(crashed=True)  # as when `syncd run` is killed
+    assert conditions(store) == {"a": "failed", "b": "paused"}
+
+
 def test_what_the_last_pass_left_is_told(start, tmp_path, store):
     daemon = start()
     append(tmp_path / "root/t/metrics.jsonl", ROW)
