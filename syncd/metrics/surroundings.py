@@ -75,7 +75,7 @@ class Surroundings:
     def begin_trial(self, name: str, *, is_continued: bool = False) -> None:
         """Whoever started this daemon has said that the trial runs."""
         self._driver = None if self.command else self._driver or attempt_here()
-        self._running_since.setdefault(name, time.time())
+        self._running_since.setdefault(name, 0.0 if self.command else time.time())
         if is_continued:
             self._continued.add(name)
         self._start_sampling()

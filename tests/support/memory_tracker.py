@@ -78,9 +78,38 @@ class MemoryRun:
             raise RunLostError("deleted")
 
 
+@dataclass(eq=False)
+class RunWithExtras(MemoryRun):
+    shown: list = field(default_factory=list)
+    """Each `Extras`, with the state that the run had."""
+
+    def printed(self):
+        return {text.console: text.end for extras, _ in self.shown for text in extras.printed}
+
+    def show(self, extras):
+        self._request("show")
+        self.shown.append((extras, self.details.state))
+
+    def refer(self, checkpoint, newest):
+        self._request("refer")
+        self.checkpoints.add(checkpoint)
+
+    @property
+    def extras(self):
+        return self.shown[-1][0]
+
+    def lines(self):
+        return [
+            line for e, _ in self.shown for text in e.printed for line in text.text.splitlines()
+        ]
+
+    def samples(self):
+        return [sample for extras, _ in self.shown for sample in extras.samples]
+
+
 class MemoryTracker:
-    def __init__(self, location="memory://", lag=0.0):
-        self.location, self.lag = location, lag
+    def __init__(self, location="memory://", lag=0.0, kind=MemoryRun):
+        self.location, self.lag, self._kind = location, lag, kind
         self.by_key, self.requests, self.visible = {}, [], 2**63
         self.on_request = self.refuses = self.loses = lambda _: False
         self._lock, self._numbers = threading.Lock(), itertools.count()
@@ -115,7 +144,7 @@ class MemoryTracker:
         self.request("open")
         with self._lock:
             if key not in self.by_key or self.by_key[key].deleted:
-                self.by_key = self.by_key | {key: MemoryRun(self, f"run-{next(self._numbers)}")}
+                self.by_key = self.by_key | {key: self._kind(self, f"run-{next(self._numbers)}")}
             return self.by_key[key]
 
     def close(self):
