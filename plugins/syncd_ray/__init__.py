@@ -12,6 +12,7 @@ if find_spec("ray") is None:
 if TYPE_CHECKING:
     from syncd_ray.callback import SyncdCallback
     from syncd_ray.cluster.filesystem import local_first
+    from syncd_ray.loading import locate
     from syncd_ray.stock import MLflowLoggerCallback, WandbLoggerCallback
     from syncd_ray.train import SyncdTrainCallback
     from syncd_ray.tune.resuming import restore_or_start
@@ -22,6 +23,7 @@ __all__ = [
     "SyncdTrainCallback",
     "WandbLoggerCallback",
     "local_first",
+    "locate",
     "restore_or_start",
 ]
 
@@ -32,6 +34,7 @@ _HOMES = {
     "SyncdTrainCallback": "train",
     "WandbLoggerCallback": "stock",
     "local_first": "cluster.filesystem",
+    "locate": "loading",
     "restore_or_start": "tune.resuming",
 }
 

@@ -12,10 +12,12 @@ from ray.tune.experiment import Trial
 
 from syncd import redact
 from syncd.errors import UsageError
+from syncd_ray import private
 from syncd_ray.cluster.filesystem import place_of
 from syncd_ray.cluster.sweep import ClusterSweep, refuse_to_bury
 from syncd_ray.options import Options
 from syncd_ray.tune import identity, states
+from syncd_ray.tune.catching_up import catch_up
 from syncd_ray.tune.sigterm import Sigterm
 from syncd_ray.tune.sweep import Sweep
 
@@ -64,11 +66,16 @@ class SyncdCallback(Callback):  # type: ignore[misc]
         self._trials: list[Trial] | None = None
         self._sweep: Sweep | None = None
         self._is_new = False
+        self._surplus: list[str] = []
         self._sigterm: Sigterm | None = None
 
     @property
     def to(self) -> str | None:
         return self._options.to
+
+    @property
+    def _experiment(self) -> str | None:
+        return self._options.daemon.get("experiment")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Tune pickles its callbacks into `tuner.pkl`, which is stored."""
@@ -117,8 +124,9 @@ class SyncdCallback(Callback):  # type: ignore[misc]
         if self.to:
             # Now, before Ray writes a state that would pass for the sweep's newest.
             options, leader._joined = leader._joined, None  # so that a refusal starts no daemon
-            identity.check_store(self.to, trials)
+            identity.check_store(self.to, private.Controller.running().name, trials)
             leader._joined = options
+        self._surplus = catch_up(trials) if leader is self and trials else []
 
     def on_step_end(self, iteration: int, trials: list[Trial], **_: Any) -> None:
         if sweep := self._opened(trials):
@@ -174,9 +182,9 @@ class SyncdCallback(Callback):  # type: ignore[misc]
             if place and self._is_new:
                 refuse_to_bury(place, trials[0])
             sweep = ClusterSweep(options, trials, place) if place else Sweep(options, trials)
-            sweep.open()
+            sweep.open(self._surplus)
             self._sweep = _open[experiment] = sweep
-            self._sigterm = Sigterm()
+            self._sigterm = Sigterm(sweep.hurry)
         return self._sweep
 
 

@@ -41,6 +41,9 @@ class Facts(msgspec.Struct):
     config: dict[str, Any] = {}
     exploits: list[Exploit] = []
 
+    mutated: list[str] = []
+    """The values of the config that have changed since the trial's first start."""
+
 
 def read_facts(directory: Path) -> Facts | None:
     try:

@@ -14,6 +14,7 @@ from syncd_ray.log import log
 from syncd_ray.media import MediaOptions
 
 _NOT_FOR_A_SWEEP = ("trial", "trials", "once", "dry_run")
+_INTERVAL_OF_LOCAL_FIRST = "60s"  # a round takes three commits, where a pass takes one
 _ADDED_UP = ("exclude", "exclude_key", "include")
 
 
@@ -52,7 +53,8 @@ class Options:
                 f"the callback's store is {self.to}, but that of local_first is {store}",
                 "leave out to=, and unset SYNCD_TO",
             )
-        return dataclasses.replace(self, to=store)
+        daemon = {"interval": _INTERVAL_OF_LOCAL_FIRST, **self.daemon}
+        return dataclasses.replace(self, to=store, daemon=daemon)
 
     def joined(self, other: Self) -> Self:
         """What one daemon has to do to serve both callbacks."""

@@ -3,8 +3,12 @@
 Each is imported only when it is needed.
 """
 
+import copy
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 
 
 def train_hooks() -> tuple[type, ...]:
@@ -26,6 +30,13 @@ def available_resources() -> dict[str, dict[str, float]]:
     return dict(available_resources_per_node())
 
 
+def draining_nodes() -> set[str]:
+    """The ids of those that Ray has been told are about to go."""
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
+
+
 def is_rays_handler(handler: Any) -> bool:
     """Whether `ray.init` has set this handler of a signal."""
     return getattr(handler, "__module__", None) == "ray._private.worker"
@@ -44,6 +55,35 @@ def experiment_name_in(trial_state: dict[str, Any]) -> str | None:
         return str(storage.experiment_dir_name)
     except Exception:  # noqa: BLE001 - unpickling can raise anything
         return None
+
+
+def configs_in(state: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Of the trials in Tune's state file, each with its id."""
+    from ray.tune.experiment import Trial
+
+    for trial_state, _ in state["trial_data"]:
+        trial = Trial.from_json_state(trial_state, stub=True)
+        yield trial.trial_id, trial.config
+
+
+def call_in_actor(trial: Any, function: Callable[[Any], Any]) -> Any:
+    """A reference to what the function makes of the trainable. None if the trial has no actor."""
+    actor = trial.temporary_state.ray_actor
+    return actor.__ray_call__.remote(function) if actor else None
+
+
+def checkpoint_result(filesystem: Any, path: str, metrics: dict[str, Any]) -> Any:
+    """For a `CheckpointList` of Tune."""
+    from ray import train, tune
+    from ray.train._internal.session import _TrainingResult
+
+    checkpoint = getattr(tune, "Checkpoint", None) or train.Checkpoint  # its home before Ray 2.43
+    return _TrainingResult(checkpoint(path, filesystem), metrics)
+
+
+def keys_read_by(scheduler: Any) -> tuple[str, str]:
+    """Of a result: its time and its score."""
+    return scheduler._time_attr, scheduler._metric
 
 
 def replace_stopper(state: dict[str, Any], stoppers: list[Any], *, has_a_budget: bool) -> None:
@@ -76,6 +116,100 @@ class TunerParts:
         from ray import cloudpickle
 
         return bytes(cloudpickle.dumps(self._inner.__getstate__()))
+
+
+class Controller:
+    """Tune's loop."""
+
+    def __init__(self, controller: Any) -> None:
+        self._controller = controller
+
+    @classmethod
+    def running(cls) -> Self:
+        """No hook is handed it, but it calls them all."""
+        from ray.tune.execution.tune_controller import TuneController
+
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        callers = (frame.f_locals.get("self") for frame in frames)
+        return cls(next(each for each in callers if isinstance(each, TuneController)))
+
+    @property
+    def name(self) -> str:
+        """Of the experiment."""
+        return str(self._controller.experiment_path).rstrip("/").rpartition("/")[2]
+
+    @property
+    def scheduler(self) -> Any:
+        scheduler = self._controller.scheduler_alg
+        return getattr(scheduler, "_base_scheduler", scheduler)  # of one that changes resources
+
+    @property
+    def has_more_trials(self) -> bool:
+        return not self._controller.search_alg.is_finished()
+
+    @property
+    def resets_configs(self) -> bool:
+        return bool(self._controller._placeholder_resolvers)
+
+    def has_saved(self, trial: Any) -> bool:
+        return trial.trial_id in self._controller._trial_metadata
+
+    def save(self, *, wait: bool) -> None:
+        """With `wait`, until the state is copied to the storage."""
+        self._controller.checkpoint(force=True, wait=wait)
+
+    def wait_for_copy(self) -> None:
+        """Ray copies its logs in the background, and each is empty for a moment."""
+        self._controller._storage.syncer.wait()
+
+    def pause(self, trial: Any) -> None:
+        """This and `finish` are for a trial that has no actor."""
+        self._controller._set_trial_status(trial, trial.PAUSED)
+
+    def finish(self, trial: Any) -> None:
+        from ray.tune.utils import flatten_dict
+
+        result = flatten_dict(trial.last_result)
+        self._controller.search_alg.on_trial_complete(trial.trial_id, result=result)
+        self._controller._set_trial_status(trial, trial.TERMINATED)
+        self._controller._live_trials.discard(trial)
+
+
+class Pbt:
+    """The settings and the notes of a `PopulationBasedTraining`, or of a `PB2`."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self.time_key, self.metric = keys_read_by(scheduler)
+        self.sign: float = scheduler._metric_op
+        self.interval: float = scheduler._perturbation_interval
+        self.burn_in: float = scheduler._burn_in_period
+        self.is_synchronous: bool = scheduler._synch
+        self.modelled: list[str] = [*getattr(scheduler, "_hyperparam_bounds_flat", ())]
+        """The hyperparameters that PB2 fits its model to."""
+
+    def set_trial(self, trial: Any, time: float, score: float, saved: Any) -> None:
+        """`saved` is the result with the checkpoint that a clone of it would get, if it has one."""
+        state = self._scheduler._trial_state[trial]
+        state.orig_tag = state.orig_tag.partition("@perturbed")[0]
+        state.last_perturbation_time = state.last_train_time = time
+        state.last_score = score
+        if saved:
+            state.last_checkpoint, state.last_result = saved.checkpoint, saved.metrics
+
+    def set_data(self, points: Sequence[tuple[Any, ...]]) -> None:
+        """Each is a trial's name, a time, the values of `modelled`, and a score."""
+        if points:
+            import pandas as pd  # type: ignore[import-untyped]
+
+            columns = ["Trial", "Time", *self.modelled, "Reward"]
+            self._scheduler.data = pd.DataFrame(points, columns=columns)
+
+    def meet_after(self, time: float) -> float:
+        """Returns when the trials of a synchronous one are next compared."""
+        meeting = max(time + self.interval, self.burn_in)
+        self._scheduler._next_perturbation_sync = meeting
+        return meeting
 
 
 class KeyValues:
@@ -126,6 +260,17 @@ class CheckpointList:
     @latest.setter
     def latest(self, result: Any) -> None:
         self._manager._latest_checkpoint_result = result
+
+    def to_keep(self, results: Sequence[Any]) -> list[Any]:
+        """For Tune: what it would list after these, in this order. Nothing is deleted."""
+        config = copy.copy(self._manager.checkpoint_config)
+        most, config.num_to_keep = config.num_to_keep or len(results), None
+        ranking = type(self._manager)(config)
+        for result in results:
+            ranking.register_checkpoint(result)
+        by_path = {result.checkpoint.path: result for result in results}
+        ranked = [by_path[result.checkpoint.path] for result in ranking._checkpoint_results]
+        return [each for each in ranked if each in ranked[-most:] or each is results[-1]]
 
     def save(self) -> None:
         """For Train, which refuses to resume from a list that names a missing checkpoint."""

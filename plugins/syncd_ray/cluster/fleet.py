@@ -42,6 +42,7 @@ class Fleet:
 
     def __init__(self, place: Place) -> None:
         self.dead: set[str] = set()
+        self.draining: set[str] = set()
         self.problems: dict[str, str] = {}
         """What keeps each node from uploading."""
 
@@ -62,6 +63,7 @@ class Fleet:
         if (now := time.monotonic()) - self._surveyed < _SURVEY_SECONDS:
             return
         self._surveyed, available = now, private.available_resources()
+        self.draining = private.draining_nodes()
         for node in ray.nodes():
             name = node["NodeID"]
             if not node["Alive"]:
@@ -82,14 +84,14 @@ class Fleet:
             if report := self._collect(node, post):
                 yield node, report
 
-    def send(self, all_orders: Mapping[str, Orders], being_written: Collection[str]) -> None:
-        """`being_written` are the nodes with parts that are not sealed yet."""
+    def send(self, all_orders: Mapping[str, Orders], holding: Collection[str]) -> None:
+        """`holding` are the nodes with parts that are being written, or wait for their round."""
         for node, post in self._posts.items():
             if node in self.dead:
                 continue
             orders, now = all_orders.get(node, Orders()), time.monotonic()
             has_work = bool(orders.send or orders.remove)
-            if has_work or node in being_written:
+            if has_work or node in holding:
                 post.needed_at = now
             if now - post.needed_at > IDLE_SECONDS:
                 self._dismiss(post)

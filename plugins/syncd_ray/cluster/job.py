@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from syncd.base import Deadline
-from syncd_ray import summary
+from syncd_ray import markers, summary
 from syncd_ray.cluster.fallback import Fallback
+from syncd_ray.cluster.pace import Pace
 from syncd_ray.cluster.place import Place
-from syncd_ray.cluster.session import Session
+from syncd_ray.cluster.session import Session, share_grace
 from syncd_ray.options import Options
 from syncd_ray.private import CheckpointList
 from syncd_ray.train.job import TrainJob
@@ -31,7 +31,7 @@ class ClusterJob(TrainJob):
 
     def open(self) -> None:
         super().open()
-        self._session.start()
+        self._session.start(Pace(self.daemon.settings.interval, self.daemon.request_pass))
 
     def start(self) -> None:
         super().start()
@@ -53,13 +53,13 @@ class ClusterJob(TrainJob):
     def _choose_root(self) -> Path:
         return self._session.root.resolve()
 
-    def _mark(self, checkpoint: str) -> None:
-        self._session.seal(checkpoint)
+    def _mark(self, checkpoint: Any, row: dict[str, Any]) -> None:
+        self._session.seal(self._name(checkpoint), markers.encode(markers.Marker(row)))
         if self._fallback:
             self._fallback.note_latest()
 
     def _finish(self, grace: float | None) -> "Status":
-        session, deadline = self._session, Deadline(grace)
+        session, deadline = self._session, share_grace(self.daemon, grace)
         session.drain(deadline)
         if late := session.losses[self._losses_seen :]:
             self._repair()

@@ -49,6 +49,10 @@ class Place:
         """Holds what one process has written of one save, under its path in the experiment."""
         return self.folder() / "parts" / part_id
 
+    def scratch(self) -> tempfile.TemporaryDirectory[str]:
+        self.make(self._top())
+        return tempfile.TemporaryDirectory(prefix="scratch-", dir=self._top())
+
     def describe_part(self, node: str, part_id: str) -> str:
         return f"{self._top()}/{node}/parts/{part_id}"
 

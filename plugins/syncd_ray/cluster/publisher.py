@@ -7,17 +7,16 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from importlib.metadata import entry_points
 
-from syncd.capture import CheckpointKind
+from syncd.capture import COMPLETE_MARKER
 from syncd.errors import StoreError
 from syncd.store import PARTS, Change, Checkpoint, Entry, File, Rejection, Snapshot, Writer
+from syncd_ray import markers
 from syncd_ray.cluster.driver_state import DriverState, StateFile
+from syncd_ray.cluster.pace import Pace
 from syncd_ray.cluster.registry import CheckpointRegistry, Save
 from syncd_ray.cluster.uploading import PUBLISHER_RANK, STAGING, Bytes, staged
 from syncd_ray.log import log
-
-_SECONDS_BETWEEN_STATES = 5.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,7 @@ class Publisher:
         driver: DriverState,
         unsealed: Callable[[], Collection[str]],
     ) -> None:
+        self.pace = Pace()
         self.is_draining = False
         self.is_ending = False
         """Ray has written its last state."""
@@ -52,14 +52,14 @@ class Publisher:
 
         self.is_displaced = False
         self.commits = 0
-        self._state_due_at = -math.inf
+        self._is_state_due = self._is_round_open = False
+        self._commit_by = math.inf
         self._writer = writer
         self._registry = registry
         self._lock = lock
         self._driver = driver
         self._unsealed = unsealed
-        (entry_point,) = entry_points(group="syncd.checkpoints", name="ray")
-        self._kind: CheckpointKind = entry_point.load()()
+        self._kind = markers.ray_kind()
         self._seen: Mapping[str, StateFile] | None = None
         self._newest = self._stored = self._parse(self._pointers_in(writer.head)) or _NO_STATE
         self._held: _State | None = None
@@ -86,26 +86,53 @@ class Publisher:
             self._seen = files
         registry, is_ending = self._registry, self.is_ending
         with self._lock:
+            self._begin_round()
             state = self._state_to_store()
             states = (self._stored, self._newest, self._held or _NO_STATE)
             named = frozenset().union(*(each.names for each in states))
             registry.collect(named, None if is_ending else self._newest.seen_at)
             saves, erased = registry.ready(), dict(registry.to_erase)
+            if not self._is_time(saves, state):
+                return
         head = self._writer.refresh() if saves or is_ending else self._writer.head
         for save in [s for s in saves if not all(head.lookup(staged(p.id)) for p in s.parts)]:
             saves.remove(save)
+            state = None if state and save.path in state.names else state
             with self._lock:
                 registry.unstage(save)
         self._commit(head, erased, saves, state)
+        self._is_round_open, self._commit_by = False, math.inf
         self.is_tidy = is_ending and not (erased or saves or state)
+
+    def _begin_round(self) -> None:
+        registry = self._registry
+        last = (
+            registry.tick() if self.is_draining else self.pace.next_round(registry.newest_waiting)
+        )
+        if last is not None:
+            registry.release(last)
+            self._is_state_due = self._is_round_open = True
+
+    def _is_time(self, saves: list[Save], state: _State | None) -> bool:
+        """A round makes one commit, unless an upload is slow. Deletions go along with any."""
+        if self.is_draining or self.is_ending or any(save.is_wanted for save in saves):
+            return True
+        if not (saves or state or self._is_round_open):
+            return False
+        self._commit_by = min(self._commit_by, time.monotonic() + self.pace.linger)
+        return not self._registry.is_sending or time.monotonic() >= self._commit_by
 
     def _commit(
         self, head: Snapshot, erased: Mapping[str, str], saves: list[Save], state: _State | None
     ) -> None:
+        assemblies = [self._assembly(head, save) for save in saves]
+        # The state falls with any checkpoint that this commit rejects.
+        last = dict(zip((save.path for save in saves), assemblies, strict=True)).values()
+        needs = {path: entry.version for each in last for path, entry in each.put.items()}
         changes = [
-            *([Change("", self._upload(state.files))] if state else []),
             *(Change(trial, delete=[path]) for path, trial in erased.items()),
-            *(self._assembly(head, save) for save in saves),
+            *assemblies,
+            *([Change("", self._upload(state.files), expects=needs)] if state else []),
             *([Change("", delete=orphans)] if (orphans := self._orphans(head)) else []),
         ]
         if not changes:
@@ -117,9 +144,6 @@ class Publisher:
         self.commits += commit.created
         accepted = iter([at not in commit.rejected for at in range(len(changes))])
         with self._lock:
-            if state and next(accepted):
-                self._stored, self._held = state, None
-                self._state_due_at = time.monotonic() + _SECONDS_BETWEEN_STATES
             for path in erased:
                 if next(accepted):
                     self._registry.erased(path)
@@ -127,6 +151,9 @@ class Publisher:
                 if next(accepted):
                     self._registry.stored(save)
                     log.debug("syncd: snapshot %d has %s", commit.snapshot.id, save.path)
+            if state and next(accepted):
+                self._stored, self._held = state, None
+                self._is_state_due = False
             self._lock.notify_all()
         for rejection in commit.rejected.values():
             raise StoreError(f"a commit was refused, since {rejection.value}")
@@ -137,6 +164,9 @@ class Publisher:
         for part in reversed(save.parts):
             top = staged(part.id)
             put |= {part.path + path.removeprefix(top): entry for path, entry in head.subtree(top)}
+        if save.marker:
+            content = self._writer.upload(Bytes(save.marker))
+            put[f"{save.path}/{COMPLETE_MARKER}"] = File(0o644, time.time_ns(), content)
         checkpoint = Checkpoint("ray", self._kind.step(save.path.rpartition("/")[2]))
         return Change(
             save.trial,
@@ -148,7 +178,7 @@ class Publisher:
     def _state_to_store(self) -> _State | None:
         registry = self._registry
         held = self._held or (self._newest if self._newest is not self._stored else None)
-        if held is None or (time.monotonic() < self._state_due_at and not self.is_draining):
+        if held is None or not self._is_state_due:
             return None
         if self._is_outdated(held):
             self._held, registry.awaited = None, ()  # Ray will write one that knows of the loss
@@ -157,7 +187,8 @@ class Publisher:
         absent = {path for path in held.names if not registry.current(path)}
         if absent and not absent.isdisjoint(self._unsealed()):
             return None
-        return held if all(map(registry.is_stored, held.names - absent)) else None
+        arriving = {save.path for save in registry.ready()}
+        return held if all(map(registry.is_stored, held.names - absent - arriving)) else None
 
     def _is_outdated(self, state: _State) -> bool:
         registry = self._registry

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import BinaryIO
 
+from syncd.capture import COMPLETE_MARKER
 from syncd.store import (
     TEMPORARY_PREFIX,
     Directory,
@@ -62,6 +63,7 @@ class View:
             contents = self._contents(found[0], path)
             if contents.pop(path, None) is None:
                 raise FileNotFoundError(f"{path} was deleted, or lost with its node")
+            contents.pop(f"{found[0]}/{COMPLETE_MARKER}", None)  # which no node's copy has
             return {p: item for p, item in contents.items() if recursive or _parent(p) == path}
         children = self._list_plain(path)
         for child, item in list(children.items()) if recursive else ():
@@ -171,6 +173,7 @@ class View:
             names.update(os.listdir(root / path))
         below = self._kv.located(path) if self._kv else ()
         names.update(inner.removeprefix(prefix).partition("/")[0] for inner in below)
+        names.discard(COMPLETE_MARKER)
         paths = (prefix + name for name in sorted(names) if not name.startswith(TEMPORARY_PREFIX))
         return {child: item for child in paths if (item := self.find(child))}
 

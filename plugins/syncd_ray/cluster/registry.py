@@ -21,7 +21,12 @@ class Save:
     parts: tuple[Part, ...] = ()
     state: Literal["pending", "stored", "gone"] = "pending"
     is_file: bool = False
+
+    marker: bytes = b""
+    """Stored with it, as its `.syncd-complete`."""
+
     is_wanted: bool = False
+    """It goes first, and waits for no round."""
 
     is_amended: bool = False
     """The store has files of it that the local copy lacks."""
@@ -50,6 +55,7 @@ class CheckpointRegistry:
         """The checkpoints for which a state of Ray's is held back."""
 
         self._keep_local = keep_local
+        self._released = 0
         self._publish = publish
         self._saves: dict[str, list[Save]] = {}
         self._deleted: dict[Save, None] = {}
@@ -86,6 +92,27 @@ class CheckpointRegistry:
     def want(self, path: str) -> None:
         if save := self.current(path):
             save.is_wanted = True
+
+    def release(self, last: int | None = None) -> None:
+        """Have the saves up to this number sent, or all that there are."""
+        self._released = max(self._released, self.tick() if last is None else last)
+
+    def rescue(self, nodes: Collection[str]) -> None:
+        """These are about to go. Each trial's newest save on them is sent first."""
+        there = [save for save in self.pending if any(part.node in nodes for part in save.parts)]
+        for save in {save.trial: save for save in there if not save.is_file}.values():
+            save.is_wanted = True
+        if there:
+            self.release()
+
+    @property
+    def newest_waiting(self) -> int:
+        """The number of the last save that waits for a round, or 0."""
+        return max((save.number for save in self.pending if not self._is_due(save)), default=0)
+
+    @property
+    def is_sending(self) -> bool:
+        return any(self._is_due(save) and self.unsent(save) for save in self.pending)
 
     def amend(self, path: str) -> None:
         if save := self.current(path):
@@ -131,15 +158,18 @@ class CheckpointRegistry:
             return not save.is_wanted, save.path not in self.awaited, save in self._deleted
 
         send: dict[str, list[Part]] = defaultdict(list)
-        for save in sorted(self.pending, key=urgency):
+        for save in sorted(filter(self._is_due, self.pending), key=urgency):
             for part in self.unsent(save):
                 send[part.node].append(part)
         nodes = {*send, *self.untidy_nodes()}
         return {node: Orders(send[node], list(self._trash[node])) for node in nodes}
 
     def will_make_room(self, node: str) -> bool:
-        has_pending = any(part.node == node for save in self.pending for part in save.parts)
-        return has_pending or bool(self._trash[node])
+        return node in self.holders() or bool(self._trash[node])
+
+    def holders(self) -> set[str]:
+        """The nodes with parts of saves that are not stored."""
+        return {part.node for save in self.pending for part in save.parts}
 
     def hear(self, node: str, report: AgentReport) -> None:
         unsent = {part.id for save in self.pending for part in self.unsent(save)}
@@ -147,6 +177,7 @@ class CheckpointRegistry:
         self._trash[node].difference_update(report.removed)
         if report.is_short_of_space:
             self.evict(node, keep=0)
+            self.release()
 
     def lose(self, is_lost: Callable[[Part], bool]) -> list[tuple[Save, Part]]:
         """Give up the saves that lack such a part, and tell which of them Ray still counts on."""
@@ -215,6 +246,9 @@ class CheckpointRegistry:
     def erased(self, path: str) -> None:
         self.to_erase.pop(path, None)
         self._show(path)
+
+    def _is_due(self, save: Save) -> bool:
+        return save.number <= self._released or save.is_wanted or save.path in self.awaited
 
     def _erase(self, save: Save) -> None:
         self.to_erase[save.path] = save.trial

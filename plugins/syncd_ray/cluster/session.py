@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import ray
 
+import syncd
 from syncd.base import Deadline, Timings, spawn
 from syncd.errors import SyncdError
 from syncd.store import Change, Snapshot, is_under
@@ -17,6 +18,7 @@ from syncd_ray.cluster.agent import AgentReport
 from syncd_ray.cluster.driver_state import Hosted, driver_state_of
 from syncd_ray.cluster.fleet import Fleet
 from syncd_ray.cluster.kv import ClusterKv, Host, Part
+from syncd_ray.cluster.pace import Pace
 from syncd_ray.cluster.place import EXPERIMENT_NOTE, Place, this_node
 from syncd_ray.cluster.publisher import Publisher
 from syncd_ray.cluster.registry import CheckpointRegistry, Save
@@ -27,6 +29,7 @@ _TICK_SECONDS = 0.1
 _TIMINGS = Timings()
 _SECONDS_TO_HEAR_OF_A_NODE = 120.0
 _SECONDS_TO_TIDY_UP = 20.0
+_SECONDS_FOR_THE_DAEMON = 2.0
 
 
 class Session:
@@ -69,15 +72,15 @@ class Session:
         self._is_over = threading.Event()
         self._director: threading.Thread | None = None
 
-    def start(self) -> None:
-        driver = self._driver
+    def start(self, pace: Pace) -> None:
+        driver, self._publisher.pace = self._driver, pace
         driver.root, driver.writer = self.root, self._writer
         driver.session = Hosted(self._kv, self._host, self._delete)
         self._kv.open(self._host)
         self._director = spawn("fleet", self._repeat, self._direct)
         spawn("publisher", self._repeat, self._publisher.step)
 
-    def seal(self, path: str) -> None:
+    def seal(self, path: str, marker: bytes = b"") -> None:
         """Ray says that every worker has written its part of this checkpoint."""
         with self.lock:
             # A worker of Train runs ahead, and may have begun its next save under the same name.
@@ -87,6 +90,8 @@ class Session:
                     oldest.setdefault((part.process, part.path), part)
             if oldest:
                 self._add(path, list(oldest.values()))
+            if marker and (save := self.registry.current(path)):
+                save.marker = marker
 
     def abandon(self, top: str) -> None:
         """Whoever was writing a checkpoint under this directory has ended."""
@@ -109,10 +114,14 @@ class Session:
         with self.lock:
             self.lock.wait_for(is_clear, _SECONDS_TO_HEAR_OF_A_NODE)
 
+    def hurry(self) -> None:
+        """From now on nothing waits for a round. Safe in a signal handler."""
+        self._publisher.is_draining = True
+
     def drain(self, deadline: Deadline) -> None:
         """Wait until all is stored, or cannot be, or the uploads make no progress."""
         self.abandon("")
-        self._publisher.is_draining = True
+        self.hurry()
         with self.lock:
             self._seal_files()
             give_up = deadline.or_stalled(
@@ -159,7 +168,7 @@ class Session:
 
     def _inherit(self, head: Snapshot) -> None:
         for trial, record in head.trials().items():
-            by_age = sorted(record.checkpoints.items(), key=lambda item: item[1].snapshot)
+            by_age = sorted(record.checkpoints.items(), key=lambda c: (c[1].snapshot, c[0]))
             for path in (path for path, checkpoint in by_age if checkpoint.kind == "ray"):
                 self.registry.inherit(path, trial)
 
@@ -215,9 +224,10 @@ class Session:
             for node, report in fleet.reports():
                 self._hear(node, report)
             self._lose(lambda part: part.node in fleet.dead, "{} died")
-            orders = registry.orders()
+            registry.rescue(fleet.draining)
+            orders, holding = registry.orders(), being_written | registry.holders()
             self.lock.notify_all()
-        fleet.send(orders, being_written)
+        fleet.send(orders, holding)
 
     def _hear(self, node: str, report: AgentReport) -> None:
         self.registry.hear(node, report)
@@ -236,3 +246,10 @@ class Session:
             self.losses.append(save.path)
             why = cause.format(self._fleet.describe(part.node))
             log.warning("syncd: %s is lost: %s before it was stored", save.path, why)
+
+
+def share_grace(daemon: syncd.DaemonProcess, grace: float | None) -> Deadline:
+    """Starts the daemon's grace, and gives the part of it in which a session has to end."""
+    if grace is not None:
+        daemon.hurry(grace)
+    return Deadline(within=[Deadline(grace)], margin=_SECONDS_FOR_THE_DAEMON)

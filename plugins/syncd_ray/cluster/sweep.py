@@ -9,10 +9,12 @@ from ray.tune.experiment import Trial
 
 from syncd.base import Deadline
 from syncd.errors import UsageError
+from syncd_ray import markers
 from syncd_ray.cluster.driver_state import driver_state_of
 from syncd_ray.cluster.fallback import Fallback
+from syncd_ray.cluster.pace import Pace
 from syncd_ray.cluster.place import Place
-from syncd_ray.cluster.session import Session
+from syncd_ray.cluster.session import Session, share_grace
 from syncd_ray.options import Options
 from syncd_ray.tune import identity
 from syncd_ray.tune.sweep import Sweep
@@ -38,10 +40,10 @@ class ClusterSweep(Sweep):
         # The trials' working directories are on their own nodes.
         super().__init__(dataclasses.replace(options, working_dirs=False), trials)
 
-    def open(self) -> None:
-        self._session.start()
+    def open(self, surplus: Sequence[str]) -> None:
+        self._session.start(Pace(self.daemon.settings.interval, self.daemon.request_pass))
         try:
-            super().open()
+            super().open(surplus)
         except BaseException:
             self._session.close(Deadline(0))
             raise
@@ -55,7 +57,8 @@ class ClusterSweep(Sweep):
 
     def mark(self, trial: Trial, checkpoint: str) -> None:
         with self.guard("have a checkpoint uploaded"):
-            self._session.seal(f"{_directory_of(trial)}/{checkpoint}")
+            marker = markers.encode(self._recorder(trial).marker)
+            self._session.seal(f"{_directory_of(trial)}/{checkpoint}", marker)
             self._saving[trial.trial_id] = trial
 
     def fail(self, trial: Trial) -> None:
@@ -72,6 +75,10 @@ class ClusterSweep(Sweep):
             self._losses_seen = losses
             self._repair_all()
 
+    def hurry(self) -> None:
+        super().hurry()
+        self._session.hurry()
+
     def close(self) -> "Status":
         status = super().close()
         if status.is_safe:
@@ -86,7 +93,7 @@ class ClusterSweep(Sweep):
         return self._session.root.resolve()
 
     def _finish(self, grace: float | None) -> list[str]:
-        deadline = Deadline(grace)
+        deadline = share_grace(self.daemon, grace)
         self._session.drain(deadline)
         late = self._session.losses[self._losses_seen :]
         self._repair_all()  # so that the results of `fit` name what exists
@@ -109,7 +116,7 @@ class ClusterSweep(Sweep):
 def refuse_to_bury(place: Place, first: Trial) -> None:
     """For a new sweep. If it is refused, a later call in this process must not find its state."""
     try:
-        identity.check_store(place.store, ())
+        identity.check_store(place.store, first.experiment_dir_name, ())
     except UsageError:
         first.storage.syncer.wait()
         driver = driver_state_of(place.store, first.experiment_dir_name)

@@ -4,12 +4,18 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import ray
+
+from syncd.errors import UsageError
 from syncd.metrics import State
 from syncd_ray import private
 from syncd_ray.cluster.filesystem import place_of
 from syncd_ray.cluster.job import ClusterJob
 from syncd_ray.options import Options
 from syncd_ray.train.job import TrainJob
+
+_OLDEST_RAY = (2, 50)
+_IS_SUPPORTED = tuple(map(int, ray.__version__.split(".")[:2])) >= _OLDEST_RAY
 
 _ENDS: dict[str, State] = {
     "FinishedState": "finished",
@@ -19,7 +25,7 @@ _ENDS: dict[str, State] = {
 
 
 # Not a `UserCallback`, which is told of neither a job's start nor its end.
-class SyncdTrainCallback(*private.train_hooks()):  # type: ignore[misc]
+class SyncdTrainCallback(*private.train_hooks() if _IS_SUPPORTED else ()):  # type: ignore[misc]
     """Sends rank 0's metrics to one run in each of `track`, and snapshots the job to `to`.
 
     They default to `SYNCD_TO` and `SYNCD_TRACK`; with `local_first`, the store is that one's.
@@ -32,6 +38,12 @@ class SyncdTrainCallback(*private.train_hooks()):  # type: ignore[misc]
         track: str | Sequence[str] | None = None,
         **options: Any,
     ) -> None:
+        if not _IS_SUPPORTED:
+            needed = ".".join(map(str, _OLDEST_RAY))
+            raise UsageError(
+                f"SyncdTrainCallback needs Ray {needed} or newer, and this is {ray.__version__}",
+                f"run `pip install 'ray[train]>={needed}'`",
+            )
         self._options = Options.of(to, track, daemon=options)
         self._options.check()
         self._job: TrainJob | None = None

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 from pyarrow import fs
 
 import syncd
-from syncd.capture import COMPLETE_MARKER
 from syncd.errors import UsageError
 from syncd.metrics import State
-from syncd_ray import media, private, summary
+from syncd_ray import markers, media, private, summary
 from syncd_ray.files import RESULTS, Facts, Results, write_facts
 from syncd_ray.log import Once, log
 from syncd_ray.options import Options
@@ -39,7 +38,7 @@ class TrainJob:
         name = storage.experiment_dir_name
         self._facts = Facts(name, name, "running", config=plain(context.train_loop_config or {}))
         self._results = Results(self.root)
-        self._once = Once()
+        self.guard = Once().guard
         self._checkpoints: Any = None
         """Train's checkpoint manager, from the first start of the workers on."""
 
@@ -64,21 +63,22 @@ class TrainJob:
         with self.guard("find the checkpoint that the workers start from"):
             self._checkpoints = private.checkpoint_manager_of(worker_group)
             latest = self._checkpoints.latest_checkpoint_result
-            self._iteration = self._reached.get(self._name(latest.checkpoint), 0) if latest else 0
+            self._iteration = self._iteration_of(latest.checkpoint) if latest else 0
 
     def add_report(self, metrics: Mapping[str, Any], checkpoint: Any) -> None:
         """Train calls this only once every worker has reported, so all shards are written."""
         self._iteration += 1
         self._since_start += 1
         name = self._name(checkpoint) if checkpoint else None
+        row = {"training_iteration": self._iteration, "timestamp": time.time()}
         with self.guard("write a result"):
-            counts = {"training_iteration": self._iteration, "timestamp": time.time()}
             ours = {"iterations_since_restore": self._since_start, _CHECKPOINT: name}
-            self._results.append(counts | plain(metrics, self._save_media) | ours)
+            row |= plain(metrics, self._save_media) | ours
+            self._results.append(row)
         if name:
             self._reached[name] = self._iteration
             with self.guard("mark a checkpoint as whole"):
-                self._mark(name)
+                self._mark(checkpoint, row)
 
     def poll(self) -> None:
         if self._results.unwritten:
@@ -100,13 +100,6 @@ class TrainJob:
             if self._scratch and status.is_safe:
                 shutil.rmtree(self._scratch)
 
-    @contextlib.contextmanager
-    def guard(self, doing: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # noqa: BLE001 - an exception in a hook would end the job
-            self._once.warn(f"cannot {doing}: {getattr(error, 'strerror', None) or repr(error)}")
-
     def _choose_root(self) -> Path:
         if self._is_local:
             return Path(self._storage.experiment_fs_path).resolve()
@@ -118,9 +111,16 @@ class TrainJob:
         self._scratch = Path(tempfile.mkdtemp(prefix="syncd-train-")).resolve()
         return self._scratch
 
-    def _mark(self, checkpoint: str) -> None:
-        if self._is_local and self._options.to:
-            (self.root / checkpoint / COMPLETE_MARKER).touch()
+    def _mark(self, checkpoint: Any, row: dict[str, Any]) -> None:
+        if self._options.to or not self._is_local:
+            markers.write(checkpoint.filesystem, checkpoint.path, markers.Marker(row))
+
+    def _iteration_of(self, checkpoint: Any) -> int:
+        """By the log of results, or by its marker if that log went with an earlier node."""
+        if (name := self._name(checkpoint)) in self._reached:
+            return self._reached[name]
+        marker = markers.read(checkpoint.filesystem, checkpoint.path)
+        return int(marker.result["training_iteration"]) if marker else 0
 
     def _finish(self, grace: float | None) -> "Status":
         return self.daemon.stop(grace)

@@ -1,9 +1,11 @@
 """Takes up what an earlier driver left of a sweep."""
 
 import contextlib
+import io
 import json
 import shutil
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +27,23 @@ def fetch_from_cloud(trial: Trial, directory: Path) -> None:
         fs.copy_files(source, str(target), source_filesystem=cloud)
 
 
-def rays_results(trial: Trial) -> Iterator[dict[str, Any]]:
-    """What Ray's own log has of a trial that began without the callback."""
-    storage, path = trial.storage.storage_filesystem, f"{trial.path}/result.json"
-    if storage.get_file_info(path).type == fs.FileType.File:
-        with storage.open_input_stream(path) as file:
-            lines = file.read().splitlines()
-        for line in lines:
-            with contextlib.suppress(ValueError):  # a killed driver may have left half a line
-                yield json.loads(line)
+def fetch_pbt_logs(trial: Trial) -> None:
+    """PBT appends to its lineage among the staged files, which Ray copies over the stored ones."""
+    storage, staging = trial.storage.storage_filesystem, Path(trial.local_path).parent
+    for entry in storage.get_file_info(fs.FileSelector(trial.storage.experiment_fs_path)):
+        if fnmatch(entry.base_name, "pbt_*.txt") and not (staging / entry.base_name).exists():
+            fs.copy_files(entry.path, str(staging / entry.base_name), source_filesystem=storage)
+
+
+def results_of(trial: Trial) -> Iterator[dict[str, Any]]:
+    """All that its storage has. Ray's own log stands in for a trial that had no callback."""
+    storage = trial.storage.storage_filesystem
+    logs = storage.get_file_info([f"{trial.path}/{name}" for name in (RESULTS, "result.json")])
+    for log in [log for log in logs if log.size][:1]:
+        with io.BufferedReader(storage.open_input_stream(log.path)) as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError):  # a killed driver may have left half a line
+                    yield json.loads(line)
 
 
 class Forgotten:

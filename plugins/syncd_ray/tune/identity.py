@@ -8,12 +8,12 @@ from pathlib import Path
 from ray.tune.experiment import Trial
 
 import syncd
-from syncd.errors import UsageError
-from syncd.store import NoSnapshotError, Snapshot
+from syncd.errors import StoreError, UsageError
+from syncd.store import File, NoSnapshotError, Snapshot
 from syncd_ray import private
 from syncd_ray.files import TRIAL, read_facts
-from syncd_ray.log import log
-from syncd_ray.tune.states import newest_of
+from syncd_ray.tune.states import STATE_FILES, newest_of
+from syncd_ray.tune.takeover import PlainSweep
 
 
 @dataclass(frozen=True)
@@ -56,20 +56,47 @@ class Identity:
         )
 
 
-def check_store(url: str, restored: Sequence[Trial]) -> None:
-    """Raise if the store holds another sweep. A new one has no `restored` trials."""
+def check_store(url: str, name: str, restored: Sequence[Trial]) -> None:
+    """Raise unless the store can take a sweep and lose none. A new one has no `restored` trials."""
+    with syncd.Store(url) as store:
+        try:
+            snapshot = store.snapshot()
+            stored = Identity.stored_in(snapshot)
+        except NoSnapshotError:
+            stored = None
+        except StoreError as error:
+            raise StoreError(
+                f"cannot tell whether the store holds another sweep: {error.problem}",
+                error.remedy or "start the sweep again when the store answers",
+            ) from error
+        if not restored:
+            plain = None if stored else PlainSweep.at(url, name)
+            if found := Identity.of(plain.state) if plain else stored:
+                raise found.refusal(url, "this Tuner starts a new one, which")
+        elif stored:
+            root = Path(restored[0].storage.experiment_fs_path)
+            if not stored.is_in(root, [trial.trial_id for trial in restored]):
+                raise stored.refusal(url, f"the other one in {root}")
+            if root.is_dir() and is_behind(root, snapshot):
+                raise stored.refusal(url, f"the older copy in {root}")
+
+
+def is_behind(root: Path, snapshot: Snapshot) -> bool:
+    """Whether the snapshot has a sweep that Ray can restore, and a directory no state as new."""
+    entries = snapshot.list()
+    name = newest_of(entries)
+    if not (name and "tuner.pkl" in entries and isinstance(stored := entries[name], File)):
+        return False
     try:
-        with syncd.Store(url) as store:
-            stored = Identity.stored_in(store.snapshot())
-    except NoSnapshotError:
-        return
-    except syncd.SyncdError as error:  # the daemon tells an outage from what must end the sweep
-        log.warning("syncd: cannot tell whether the store holds another sweep: %s", error)
-        return
-    if stored and not restored:
-        raise stored.refusal(url, "this Tuner starts a new one, which")
-    if stored and not stored.is_in(Path(restored[0].path).parent, [t.trial_id for t in restored]):
-        raise stored.refusal(url, f"the other one in {Path(restored[0].path).parent}")
+        local = max(root.glob(STATE_FILES))
+        json.loads(content := local.read_bytes())
+    except (OSError, ValueError):  # it is torn if the driver died while Ray was copying it
+        return True
+    # The name has the time at which its driver started.
+    if (local.name, local.stat().st_mtime_ns) >= (name, stored.mtime_ns):
+        return False
+    with snapshot.open(name) as file:  # a disk may keep times less exactly than the store
+        return local.name != name or file.read() != content
 
 
 def _beside(url: str) -> str:

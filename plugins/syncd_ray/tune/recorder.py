@@ -11,8 +11,10 @@ from syncd.metrics import State
 from syncd_ray import media
 from syncd_ray.files import Exploit, Facts, Results, read_facts, write_facts
 from syncd_ray.log import Once
+from syncd_ray.markers import Marker
 from syncd_ray.options import Options
 from syncd_ray.plain import plain
+from syncd_ray.tune.configs import leaves
 
 _EXPLOITS_IN_NOTES = 60  # MLflow cuts notes at 5,000 characters
 
@@ -35,6 +37,14 @@ class Recorder:
         self._once = once
         self._iteration: int = trial.last_result.get("training_iteration", 0)
         self._news: dict[str, Any] = {}
+        self._last: dict[str, Any] | None = None
+
+    @property
+    def marker(self) -> Marker | None:
+        """For a checkpoint of the last result."""
+        config = leaves(self.facts.config)
+        mutated = {name: config[name] for name in self.facts.mutated if name in config}
+        return Marker(self._last, mutated) if self._last else None
 
     def set_state(self, state: State) -> None:
         if state != self.facts.state or not self.is_current:
@@ -45,7 +55,10 @@ class Recorder:
         """`donor` is the other trial whose checkpoint this one starts from."""
         if donor:
             self._note_exploit(donor)
-        self.facts.config = plain(self.trial.config)
+        config = plain(self.trial.config)
+        old, new = leaves(self.facts.config), leaves(config)
+        changed = (name for name in old.keys() & new.keys() if old[name] != new[name])
+        self.facts.config, self.facts.mutated = config, sorted({*self.facts.mutated, *changed})
         self.facts.state = "running"
         self._save()
 
@@ -53,7 +66,8 @@ class Recorder:
         # Not `trial.config`: at an exploit that is the new one already.
         config = plain(result.get("config", {}))
         metrics = {key: value for key, value in result.items() if key != "config"}
-        row = plain(metrics, self._save_media) | self._curves(config) | self._news
+        self._last = last = plain(metrics, self._save_media)
+        row = last | self._curves(config) | self._news
         self._iteration, self._news = row.get("training_iteration", 0), {}
         self.results.append(row | {"config": config})
 
@@ -92,8 +106,8 @@ class Recorder:
         searched = self.trial.evaluated_params
         return {
             f"config/{key}": value
-            for key, value in _numbers(config).items()
-            if self._options.log_config or key in searched
+            for key, value in leaves(config).items()
+            if isinstance(value, int | float) and (self._options.log_config or key in searched)
         }
 
     def _save_media(self, value: Any) -> str | None:
@@ -102,13 +116,3 @@ class Recorder:
         except Exception as error:  # noqa: BLE001 - the row's other values must not be lost
             self._once.warn(f"a {type(value).__name__} in a result is left out: {error}")
             return None
-
-
-def _numbers(tree: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    found: dict[str, float] = {}
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            found |= _numbers(value, f"{prefix}{key}/")
-        elif isinstance(value, int | float):
-            found[prefix + key] = value
-    return found

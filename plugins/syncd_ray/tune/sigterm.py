@@ -3,6 +3,7 @@
 import signal
 import threading
 import traceback
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -12,7 +13,8 @@ from syncd_ray import private
 class Sigterm:
     """Holds the signal back until `release`. A handler of the script's own is left alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_signal: Callable[[], None]) -> None:
+        self._on_signal = on_signal
         self._earlier: Any = signal.getsignal(signal.SIGTERM)
         self.has_come = False
         if isinstance(abandoned := getattr(self._earlier, "__self__", None), Sigterm):
@@ -35,6 +37,7 @@ class Sigterm:
             self.release()
         elif not self.has_come:  # a launcher may pass on a signal that the whole group got
             self.has_come = True
+            self._on_signal()
             signal.raise_signal(signal.SIGUSR1)  # Tune's Ctrl-C, which no variable turns off
 
 

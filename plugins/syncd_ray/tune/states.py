@@ -1,23 +1,35 @@
 """Ray's `experiment_state-*.json`. Each driver writes its own, and the greatest name counts."""
 
 import fnmatch
+import itertools
+import shutil
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
+from pyarrow import fs
 from ray.tune.experiment import Trial
 
 import syncd
-from syncd.base import spawn
+from syncd.base import Backoff, spawn
 
 STATE_FILES = "experiment_state-*.json"
 
-_FIRST_PAUSE_SECONDS = 0.2
-_LONGEST_PAUSE_SECONDS = 30.0
+_LOOKS = Backoff(0.2, 30)
 
 
 def newest_of(names: Iterable[str]) -> str | None:
     return max(fnmatch.filter(names, STATE_FILES), default=None)
+
+
+def read_newest(filesystem: Any, experiment: str) -> bytes:
+    """Empty if there is none."""
+    entries = filesystem.get_file_info(fs.FileSelector(experiment, allow_not_found=True))
+    if not (name := newest_of(entry.base_name for entry in entries)):
+        return b""
+    with filesystem.open_input_stream(f"{experiment}/{name}") as file:
+        return bytes(file.read())
 
 
 def unstage(trial: Trial) -> None:
@@ -32,13 +44,16 @@ def unstage(trial: Trial) -> None:
 class Retirement:
     """Removes the states of earlier drivers, which keep their checkpoints in every snapshot.
 
-    It waits until the store has this driver's, so that no snapshot is without one.
+    It waits until the store has this driver's, so that no snapshot is without one. The `surplus`
+    checkpoints go then too, since the daemon passes on the deletion only of what it has seen.
     """
 
-    def __init__(self, root: Path, trials: Sequence[Trial], url: str) -> None:
+    def __init__(
+        self, root: Path, trials: Sequence[Trial], url: str, surplus: Sequence[str]
+    ) -> None:
         self._root, self._staging, self._url = root, _staging_of(trials[0]), url
         self._ids = [trial.trial_id.encode() for trial in trials]
-        self._pause = _FIRST_PAUSE_SECONDS
+        self._surplus = surplus
         self._is_hurried, self._is_over = threading.Event(), threading.Event()
         self._thread = spawn("retirement", self._run)
 
@@ -52,10 +67,11 @@ class Retirement:
         self._is_over.set()
 
     def _run(self) -> None:
-        while not self._is_over.is_set() and not self._try():
-            if self._is_hurried.wait(self._pause):
-                self._is_over.wait(_FIRST_PAUSE_SECONDS)
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        for tries in itertools.count(1):
+            if self._is_over.is_set() or self._try():
+                return
+            if self._is_hurried.wait(_LOOKS.pause(tries)):
+                self._is_over.wait(_LOOKS.first)
 
     def _try(self) -> bool:
         try:
@@ -68,6 +84,8 @@ class Retirement:
                         return False
             for path in earlier:
                 path.unlink()
+            for checkpoint in self._surplus:
+                shutil.rmtree(checkpoint, ignore_errors=True)
         except (OSError, syncd.SyncdError):
             return False  # the daemon reports what is wrong with the store or the disk
         return True

@@ -1,9 +1,8 @@
 """One run of Tune's loop, with its daemon."""
 
-import contextlib
 import glob
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +14,12 @@ from syncd.base import Deadline
 from syncd.capture import COMPLETE_MARKER
 from syncd.errors import UsageError
 from syncd.metrics import State
-from syncd_ray import private, summary
+from syncd_ray import markers, private, summary
 from syncd_ray.files import RESULTS, TRIAL
 from syncd_ray.log import Once, log
 from syncd_ray.options import Options, as_texts
-from syncd_ray.tune import earlier, moving, states
+from syncd_ray.tune import earlier, states
+from syncd_ray.tune.own_logging import OwnLogging
 from syncd_ray.tune.recorder import Recorder
 from syncd_ray.tune.working_dirs import WorkingDirs
 
@@ -37,6 +37,8 @@ _ENDS = ("finished", "failed")
 _ENOUGH_TO_KEEP = 5
 _SECONDS_FOR_THE_FIRST_STATE = 5.0
 _SECONDS_TO_RETIRE_STATES = 10.0
+_SECONDS_BETWEEN_EARLY_STATES = 5.0
+_SHARE_OF_TIME_FOR_STATES = 0.05
 
 
 class Sweep:
@@ -51,6 +53,10 @@ class Sweep:
         self._options = options
         self._trials = trials
         self._once = Once()
+        self.guard = self._once.guard
+        self._own_logging = OwnLogging(options.track)
+        self._unsaved: list[Trial] = []
+        self._early_state, self._grace = Deadline(0), Deadline()
         self._recorders: dict[str, Recorder] = {}
         self._watched: dict[str, Recorder] = {}
         self._announced: set[str] = set()
@@ -60,7 +66,8 @@ class Sweep:
         self._forgotten = earlier.Forgotten(self.root, trials)
         self.daemon = syncd.DaemonProcess(self.root, **self._daemon_options(first))
 
-    def open(self) -> None:
+    def open(self, surplus: Sequence[str]) -> None:
+        """`surplus` are checkpoints of an earlier driver that Ray would have deleted."""
         storage, options = self._trials[0].storage, self._options
         if options.to and options.working_dirs and not storage.sync_config.sync_artifacts:
             with self.guard("take in the working directories"):
@@ -84,7 +91,11 @@ class Sweep:
         for recorder in self._watched.values():
             self.daemon.begin_attempt(recorder.directory)
         if options.to and self.is_local:
-            self._retirement = states.Retirement(self.root, self._trials, options.to)
+            self._retirement = states.Retirement(self.root, self._trials, options.to, surplus)
+        else:
+            with self.guard("delete a checkpoint for num_to_keep"):
+                for path in surplus:
+                    storage.storage_filesystem.delete_dir(path)
 
     def start(self, trial: Trial) -> None:
         with self.guard("record the start of a trial"):
@@ -96,6 +107,7 @@ class Sweep:
                 # The files say the rest. This has the daemon pause the run if the driver is killed.
                 self._announced.add(trial.trial_id)
                 self.daemon.announce(self._directory(trial), "running")
+                self._unsaved.append(trial)
         with self.guard("take in a working directory"):
             if self._working_dirs and not self._working_dirs.adopt(Path(trial.path).name):
                 self._once.warn(
@@ -106,6 +118,8 @@ class Sweep:
     def add_result(self, trial: Trial, result: Mapping[str, Any]) -> None:
         with self.guard("write a result"):
             self._recorder(trial).add(result)
+        with self.guard("ask a trial whether it has a run of its own"):
+            self._own_logging.ask(trial)
         # A function's checkpoint is whole by now, and after an exploit no other hook tells of it.
         self._marked.pop(trial.trial_id, None)
         if name := result.get("checkpoint_dir_name"):
@@ -113,9 +127,9 @@ class Sweep:
 
     def mark(self, trial: Trial, checkpoint: str) -> None:
         """Say that a checkpoint is whole. Ray uses names again, so an old marker is renewed."""
-        if self.is_local and self._marked.get(trial.trial_id) != checkpoint:
+        if self._marked.get(trial.trial_id) != checkpoint:
             with self.guard("mark a checkpoint as whole"):
-                (self._directory(trial) / checkpoint / COMPLETE_MARKER).touch()
+                self._mark(trial, checkpoint, self._recorder(trial).marker)
                 self._marked[trial.trial_id] = checkpoint
 
     def fail(self, trial: Trial) -> None:
@@ -133,6 +147,16 @@ class Sweep:
                     if state in _ENDS:
                         recorder.catch_up()
                         del self._watched[trial_id]
+        with self.guard("hear whether a trial has a run of its own"):
+            self._own_logging.listen()
+        if self._unsaved and self._early_state.is_over():
+            with self.guard("have Ray save its state"):
+                self._save_new_trials()
+
+    def hurry(self) -> None:
+        """Start the grace, of which Ray may take much to end its actors. For a signal handler."""
+        self._grace.shorten(self.daemon.settings.grace)
+        self.daemon.hurry(self._grace.left)
 
     def close(self) -> "Status":
         """Ray calls every trial terminated by now, so the last `poll` is what counts."""
@@ -143,6 +167,7 @@ class Sweep:
                 recorder.catch_up()
         self._close_working_dirs()
         grace = self.daemon.settings.grace if unfinished else self._options.upload_timeout
+        grace = self._grace.left if self._grace.is_set else grace
         log.info("syncd: making the last pass")
         grace = self._retire_states(grace)
         problems = self._finish(grace)
@@ -160,13 +185,6 @@ class Sweep:
             self._retirement.close(0)
         self.daemon.stop(self.daemon.settings.grace)
 
-    @contextlib.contextmanager
-    def guard(self, doing: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # noqa: BLE001 - an exception in a hook would end the sweep
-            self._once.warn(f"cannot {doing}: {getattr(error, 'strerror', None) or repr(error)}")
-
     def _choose_root(self, first: Trial, options: Options) -> Path:
         if options.to and not self.is_local:
             raise UsageError(
@@ -174,10 +192,24 @@ class Sweep:
                 "for snapshots, set\n"
                 '    storage_path="~/ray_results",\n'
                 f'    callbacks=[SyncdCallback(to="{options.to}", ...)],\n'
-                "or else leave out to=",
+                "or else leave out to=. With the old storage_path and the name as to=, "
+                "restore_or_start takes over a sweep that is under way",
             )
         # With a cloud storage_path our files go where Ray stages its own, and Ray uploads them.
         return Path(first.path if self.is_local else first.local_path).parent.resolve()
+
+    def _mark(self, trial: Trial, checkpoint: str, marker: markers.Marker | None) -> None:
+        markers.write(trial.storage.storage_filesystem, f"{trial.path}/{checkpoint}", marker)
+
+    def _save_new_trials(self) -> None:
+        """A trial that no stored file tells of would go with its node, and its run never end."""
+        trials, self._unsaved = self._unsaved, []
+        controller, started = private.Controller.running(), time.monotonic()
+        if not all(map(controller.has_saved, trials)):
+            controller.save(wait=bool(self._options.to))
+            self.daemon.request_pass()
+            pause = (time.monotonic() - started) / _SHARE_OF_TIME_FOR_STATES
+            self._early_state = Deadline(max(pause, _SECONDS_BETWEEN_EARLY_STATES))
 
     def _finish(self, grace: float | None) -> list[str]:
         """For a subclass that has more to drain, before the last pass. Returns what is not safe."""
@@ -194,7 +226,8 @@ class Sweep:
 
     def _daemon_options(self, first: Trial) -> dict[str, Any]:
         options = dict(self._options.daemon)
-        if not self._options.to:
+        # A new store goes by that name too, so a sweep that gains one stays in its runs.
+        if not self._options.to or _is_new(self._options.to):
             options.setdefault("experiment", first.experiment_dir_name)
         # Two directories must not feed one run, so a trial that returns leaves its old one unread.
         superseded = [f"/{glob.escape(old.name)}/" for old in self._forgotten.returning]
@@ -216,9 +249,7 @@ class Sweep:
 
     def _take_up(self, trial: Trial) -> None:
         directory = self._directory(trial)
-        if self.is_local:
-            moving.repoint_checkpoint(trial, self.root)
-        else:
+        if not self.is_local:
             earlier.fetch_from_cloud(trial, directory)
         if not (directory / TRIAL).exists() and _STATES[trial.status] not in _ENDS:
             self._adopt(trial)
@@ -233,12 +264,14 @@ class Sweep:
             return
         if self.is_local:
             for kept in private.CheckpointList(trial.run_metadata.checkpoint_manager).results:
-                if (path := self._directory(trial) / Path(kept.checkpoint.path).name).is_dir():
-                    self.mark(trial, path.name)
+                path = self._directory(trial) / Path(kept.checkpoint.path).name
+                if path.is_dir() and not (path / COMPLETE_MARKER).exists():
+                    self._mark(trial, path.name, None)
         recorder = self._recorder(trial)
         recorder.set_state("paused")
         if not (recorder.directory / RESULTS).stat().st_size:
-            for result in earlier.rays_results(trial):
+            private.Controller.running().wait_for_copy()
+            for result in earlier.results_of(trial):
                 recorder.add(result)
 
     def _wait_for_rays_state(self) -> None:
@@ -267,3 +300,8 @@ class Sweep:
         if self._working_dirs:
             with self.guard("remove the links to the working directories"):
                 self._working_dirs.close()
+
+
+def _is_new(url: str) -> bool:
+    with syncd.Store(url) as store:
+        return store.experiment() is None

@@ -14,7 +14,7 @@ import pytest
 import ray
 from pyarrow import fs
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
-from ray.core.generated.autoscaler_pb2 import NodeStatus
+from ray.core.generated.autoscaler_pb2 import DrainNodeReason, NodeStatus
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 import syncd
@@ -24,6 +24,7 @@ from syncd.errors import UsageError
 from syncd.store import File
 from syncd_ray.cluster import fleet
 from syncd_ray.cluster.filesystem import place_of
+from syncd_ray.cluster.pace import Pace
 from syncd_ray.cluster.session import Session
 from tests.plugins.cluster.support import (
     LARGE,
@@ -72,10 +73,10 @@ def listed(filesystem):
 
 
 class Driver:
-    def __init__(self, nodes, store, local_dir, **options):
+    def __init__(self, nodes, store, local_dir, interval=0, **options):
         self.filesystem = syncd_ray.local_first(store, local_dir, **options)
         self.session = Session(place_of(self.filesystem), "job", is_train=True, experiment=None)
-        self.session.start()
+        self.session.start(Pace(interval))
         self._nodes = nodes
 
     def save(self, node, name, size=10):
@@ -223,6 +224,22 @@ def test_an_agent_holds_its_node_only_while_data_is_pending_and_is_restarted(
     wait_for_store(store, any)
     wait_for(lambda: nodes["a"] in idle_nodes(), PATIENCE)
     assert load(driver.filesystem, "1") == saved
+
+
+@pytest.mark.slow
+def test_a_node_that_is_drained_waits_for_no_round(drive, nodes, store, local_dir):
+    nodes.add("spot")
+    driver = drive(interval=3600)
+    driver.save("spot", "1")
+    wait_for_store(store, any)
+    driver.save("spot", "2")
+    wait_for(partial(driver.session._fleet.has_answered, nodes["spot"], time.monotonic()), PATIENCE)
+    assert stored_checkpoints(store) == ["1"]
+
+    reason = DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
+    internal_kv_get_gcs_client().drain_node(nodes["spot"], reason, "a spot notice", 2**62)
+    wait_for_store(store, ["1", "2"].__eq__)
+    nodes.remove("spot", local_dir)
 
 
 @pytest.mark.slow

@@ -2,13 +2,14 @@
 
 import json
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 import syncd
 from syncd.errors import StoreError
 from syncd.store import PARTS, Change, Directory, File
-from syncd_ray.cluster import publisher
+from syncd_ray.cluster import pace, publisher
 from syncd_ray.cluster.agent import AgentReport
 from syncd_ray.cluster.driver_state import DriverState
 from syncd_ray.cluster.kv import Part
@@ -36,6 +37,10 @@ class Driver:
         self.driver.write_state(STATE, json.dumps({"checkpoint_results": listed}).encode())
 
     def upload_one(self, node="a"):
+        self.registry.release()
+        self.upload_what_is_due(node)
+
+    def upload_what_is_due(self, node="a"):
         part = self.registry.orders()[node].send[0]
         shard = File(0o644, 0, self._agent.upload(Bytes(part.id.encode())))
         put = {staged(part.id): Directory(0o755, 0), f"{staged(part.id)}/{node}": shard}
@@ -58,8 +63,7 @@ class Driver:
 
 
 @pytest.fixture
-def driver(tmp_path, monkeypatch):
-    monkeypatch.setattr(publisher, "_SECONDS_BETWEEN_STATES", 0)
+def driver(tmp_path):
     with syncd.Store(tmp_path / "store") as store:
         yield Driver(store)
 
@@ -77,7 +81,31 @@ def test_states_get_through_though_checkpoints_rotate_faster_than_they_upload(dr
         assert len(stored) <= 2
         assert len(driver.registry.pending) <= 3
         states.update(named or ())
-    assert len(states) == 5
+    assert len(states) == 6
+
+
+@pytest.mark.parametrize(("period", "commits", "longest_wait"), [(5, 10, 62), (150, 11, 3)])
+def test_a_round_makes_one_commit_and_a_rare_checkpoint_waits_for_none(
+    driver, monkeypatch, period, commits, longest_wait
+):
+    clock, logs_sent, made, waits = SimpleNamespace(monotonic=lambda: now, time_ns=int), [], {}, []
+    monkeypatch.setattr(pace, "time", clock)
+    monkeypatch.setattr(publisher, "time", clock)
+    driver.publisher.pace = pace.Pace(60, lambda: logs_sent.append(now))
+    for now in range(560):
+        if now % period == 0:
+            driver.save(path := str(now))
+            made[path] = now
+        state = {"checkpoint_results": [{"checkpoint_dir_name": path}], "time": now}
+        driver.driver.write_state(STATE, json.dumps(state).encode())
+        while driver.registry.is_sending:
+            driver.upload_what_is_due()
+        driver.publisher.step()
+        for stored in [*filter(driver.registry.is_stored, made)]:
+            assert made[stored] <= logs_sent[-1] + 1 <= now
+            waits.append(now - made.pop(stored))
+    assert driver.publisher.commits == commits
+    assert max(waits) < longest_wait
 
 
 def test_a_lost_shard_leaves_the_last_checkpoint_and_its_state(driver):

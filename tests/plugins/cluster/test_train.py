@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 import ray
+from pyarrow import fs
 from ray import train
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 import syncd
 import syncd_ray
+from syncd.errors import UsageError
 from tests.plugins.cluster.support import (
     LARGE,
     PATIENCE,
@@ -97,7 +99,9 @@ def test_a_job_loses_a_worker_with_its_node_and_finishes_in_one_run(
         return fit(
             on_a_spot_node,
             {"meeting": str(tmp_path), "spot": spot, "epochs": epochs},
-            syncd_ray.SyncdTrainCallback(track=[p.url for p in projects], keep="all", settle=0.2),
+            syncd_ray.SyncdTrainCallback(
+                track=[p.url for p in projects], keep="all", settle=0.2, interval=1
+            ),
             storage_path="results",
             storage_filesystem=syncd_ray.local_first(store, local_dir=local_dir),
             checkpoint_config=train.CheckpointConfig(num_to_keep=1),
@@ -154,3 +158,26 @@ def test_on_a_shared_disk_half_a_checkpoint_is_never_stored(tmp_path, nodes, mlf
     assert list(epochs_in_each_snapshot(store))[-1] == [1, 2, 3]
     assert mlflow_project.run().state == "finished"
     assert mlflow_project.series("loss") == [(1, 1), (2, 2), (3, 3)]
+
+
+def with_reports_between_its_checkpoints(config):
+    for epoch in range(first_epoch(), config["epochs"] + 1):
+        train.report({"loss": epoch - 0.5})
+        report(epoch)
+
+
+@pytest.mark.skipif(os.getenv("SYNCD_TEST_FULL") != "1", reason="needs SYNCD_TEST_FULL=1")
+def test_on_a_cloud_storage_path_the_steps_go_on(tmp_path, nodes, mlflow_project):
+    cloud = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
+    for epochs in 1, 2:
+        callback = syncd_ray.SyncdTrainCallback(track=mlflow_project.url)
+        storage = {"storage_path": "bucket", "storage_filesystem": cloud}
+        fit(with_reports_between_its_checkpoints, {"epochs": epochs}, callback, **storage)
+
+    assert mlflow_project.series("loss") == [(1, 0.5), (2, 1), (3, 1.5), (4, 2)]
+
+
+def test_a_ray_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr("syncd_ray.train._IS_SUPPORTED", False)
+    with pytest.raises(UsageError, match=r"needs Ray 2\.50 or newer"):
+        syncd_ray.SyncdTrainCallback("store")

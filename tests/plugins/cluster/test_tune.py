@@ -176,7 +176,7 @@ def test_a_node_is_removed_in_mid_upload_and_another_is_added(
 
     link.fail("hang", only=is_large)
     witness = Witness(tmp_path / "witness")
-    callback = syncd_ray.SyncdCallback(track=projects[0].url, keep="all", settle=0.2)
+    callback = syncd_ray.SyncdCallback(track=projects[0].url, keep="all", settle=0.2, interval=1)
     space = {"large": tune.grid_search([1, 3]), "meeting": str(tmp_path), "first_node": nodes["b"]}
     with meanwhile(steer):
         results = tune.Tuner(

@@ -8,6 +8,7 @@ import ray
 from ray import tune
 
 import syncd_ray
+from syncd_ray.private import Controller
 from tests.plugins.ray.support import Witness
 from tests.plugins.ray.trainables import api, load, report_with_checkpoint
 from tests.support.waiting import wait_for
@@ -27,8 +28,10 @@ def train(config):
         report_with_checkpoint(iteration, score)
 
 
-def main(storage, to, track, witness, limit):
+def main(storage, to, track, witness, limit, saves_early):
     ray.init()
+    if not saves_early:
+        Controller.save = lambda *_, **__: None
     callback = syncd_ray.SyncdCallback(to, track, interval=1, settle=0.2, grace=120)
     results = syncd_ray.restore_or_start(
         train,

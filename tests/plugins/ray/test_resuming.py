@@ -35,14 +35,15 @@ class Nodes:
         }
         monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "0.5")
 
-    def run(self, name, until):
+    def run(self, name, until, saves_early=True):
         for earlier in self._directory.glob("node-*"):
             shutil.rmtree(earlier)
         shutil.rmtree(_get_ray_train_session_dir(), ignore_errors=True)  # where Ray stages files
         disk = self._directory / f"node-{name}"
         self._monkeypatch.setenv("XDG_STATE_HOME", str(disk / "state"))
         self.let_train(until)
-        settings = json.dumps({**self._settings, "storage": self._storage or str(disk / "results")})
+        storage = self._storage or str(disk / "results")
+        settings = json.dumps({**self._settings, "storage": storage, "saves_early": saves_early})
         command = sys.executable, "-m", "tests.plugins.ray.driver", settings
         return in_background(*command, log=self._directory / f"{name}.log", cwd=REPOSITORY)
 
@@ -111,7 +112,7 @@ def test_trials_that_ray_had_not_saved_go_on_in_their_runs(tmp_path, mlflow_proj
     monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "3600")
     monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")
 
-    with nodes.run("first", until=2) as driver:
+    with nodes.run("first", until=2, saves_early=False) as driver:
         nodes.wait_until_at(2, driver)
         kill(driver)
     (state,) = tmp_path.glob("node-first/results/sweep/experiment_state-*.json")
