@@ -92,7 +92,7 @@ def measure(choice, directory, endpoint, options):
         storage = {
             "storage_path": "results",
             "storage_filesystem": syncd_ray.local_first(store, directory / "disks"),
-            "callbacks": [syncd_ray.SyncdCallback()],
+            "callbacks": [syncd_ray.SyncdCallback(interval=1)],
         }
     (result,) = tune.Tuner(
         trial,

@@ -1,0 +1,106 @@
+"""Counts the requests that one busy trial of Ray Tune makes to S3, for each kind of storage.
+
+    python -m benchmarks.ray_requests [--minutes 3] [--period 5] [s3 to local_first]
+
+S3 is a MinIO on loopback, which `python -m benchmarks help` installs. The trial reports once a
+second, and its checkpoints have as many files as those of RLlib's PPO.
+"""
+
+import argparse
+import contextlib
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from ray import tune
+
+import syncd_ray
+import tests.conftest  # noqa: F401 - turns telemetry off
+from benchmarks.lab import BUCKET, open_lab
+from tests.support.proxy import FaultProxy
+from tests.support.ray import running_ray
+
+CHOICES = ("s3", "to", "local_first")
+_FILES, _FILE_BYTES = 24, 32 << 10
+_WARM_UP_SECONDS = 20
+
+
+class Trial(tune.Trainable):
+    def step(self):
+        time.sleep(1)
+        return {"score": self.iteration}
+
+    def save_checkpoint(self, directory):
+        for number in range(_FILES):
+            Path(directory, str(number)).write_bytes(os.urandom(_FILE_BYTES))
+
+
+class Window(tune.Callback):
+    """Counts for some minutes in the middle of the sweep, and then ends it."""
+
+    def __init__(self, requests, minutes):
+        self.requests, self.counts, self._seconds = requests, [], 60 * minutes
+
+    def on_trial_result(self, trial, result, **_):
+        if result["training_iteration"] == 1:
+            self._start = time.monotonic() + _WARM_UP_SECONDS
+        if time.monotonic() >= self._start + self._seconds * len(self.counts):
+            self.counts.append(len(self.requests))
+        if len(self.counts) == 2:
+            trial.stopping_criterion = {"training_iteration": 0}
+
+
+def measure(choice, directory, proxy, options):
+    store, window = f"s3://{BUCKET}/{choice}", Window(proxy.requests, options.minutes)
+    storage = {
+        "storage_path": str(directory),
+        "callbacks": [syncd_ray.SyncdCallback(store), window],
+    }
+    if choice == "s3":
+        query = f"scheme=http&region=us-east-1&endpoint_override={proxy.url.partition('//')[2]}"
+        storage = {"storage_path": f"{store}?{query}", "callbacks": [window]}
+    elif choice == "local_first":
+        filesystem = syncd_ray.local_first(store, directory)
+        storage |= {"storage_path": "results", "storage_filesystem": filesystem}
+    keeping = tune.CheckpointConfig(num_to_keep=3, checkpoint_frequency=options.period)
+    config = tune.RunConfig(name=choice, verbose=0, checkpoint_config=keeping, **storage)
+    (result,) = tune.Tuner(Trial, run_config=config).fit()
+    if result.error:
+        raise result.error
+    return proxy.requests[slice(*window.counts[:2])]
+
+
+def is_a_read(request):
+    """Of an object. Lists cost as much as writes."""
+    return request.method == "HEAD" or (request.method == "GET" and "list-type" not in request.path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--minutes", type=float, default=3, help="to count for")
+    parser.add_argument("--period", type=int, default=5, help="iterations between checkpoints")
+    parser.add_argument("choices", nargs="*", default=CHOICES)
+    options = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="syncd-bench-")))
+        lab = stack.enter_context(open_lab(directory))
+        proxy = stack.enter_context(FaultProxy(lab.endpoint))
+        os.environ.update(
+            {name: value for name, value in lab.environment.items() if name.startswith("AWS_")},
+            AWS_ENDPOINT_URL=proxy.url,
+            XDG_STATE_HOME=str(directory / "state"),
+        )
+        stack.enter_context(running_ray())
+        for choice in options.choices:
+            requests = measure(choice, directory / "disk", proxy, options)
+            reads = sum(map(is_a_read, requests))
+            print(
+                f"{choice:<12} {(len(requests) - reads) / options.minutes:.0f} writes, lists and"
+                f" deletions a minute, and {reads / options.minutes:.0f} reads",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
