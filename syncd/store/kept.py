@@ -66,15 +66,21 @@ def all_packs(head: Snapshot) -> set[bytes]:
     return head.packs() | {extent.pack for _, row in rows for extent in layout.decode_extents(row)}
 
 
-def put(draft: Draft, version: OldVersion, files: View | None) -> None:
-    """Keep a version with these files, or with None no longer."""
-    key = key_of(version)
-    rows: Rows = dict.fromkeys(name for name, _ in draft.table.scan(_FILES + key))
-    if files:
-        rows |= {_FILES + key + name: row for name, row in files.table.scan(layout.ENTRIES)}
-    rows[_RECORDS + key] = layout.encode_record(version) if files else None
-    for name, row in rows.items():
-        draft.set_row(name, row)
+def changed_rows(view: View, wanted: Mapping[OldVersion, View | None]) -> Rows:
+    """What it takes to keep each version with these files, or with None no longer."""
+    rows: Rows = {}
+    for version, files in wanted.items():
+        key = key_of(version)
+        rows |= dict.fromkeys(name for name, _ in view.table.scan(_FILES + key))
+        if files:
+            rows |= {_FILES + key + name: row for name, row in files.table.scan(layout.ENTRIES)}
+        rows[_RECORDS + key] = layout.encode_record(version) if files else None
+    return {key: row for key, row in rows.items() if row != view.table.get(key)}
+
+
+def _put(draft: Draft, version: OldVersion, files: View | None) -> None:
+    for key, row in changed_rows(draft, {version: files}).items():
+        draft.set_row(key, row)
 
 
 def edited(files: Snapshot, edit: Callable[[Draft], None]) -> Snapshot:
@@ -86,7 +92,7 @@ def rewrite(draft: Draft, edit: Callable[[Draft], None]) -> None:
     """Edit the files of every kept version."""
     for version, files in contents(draft).items():
         if (new := edited(files, edit)) is not files:
-            put(draft, version, new)
+            _put(draft, version, new)
 
 
 def forget(draft: Draft, tops: Sequence[str], *, purge: bool) -> None:
@@ -98,7 +104,7 @@ def forget(draft: Draft, tops: Sequence[str], *, purge: bool) -> None:
 
     for version in versions(draft):
         if any(paths.is_under(version.path, top) for top in tops):
-            put(draft, version, None)
+            _put(draft, version, None)
     if purge:
         rewrite(draft, delete)
 

@@ -150,14 +150,15 @@ def _commit(history: History, plan: Plan, *, at_once: bool) -> bool:
             if _is_void(plan, history.refresh()):  # and has deleted those packs
                 return False
             raise
+    rows = kept.changed_rows(plan.head, dict.fromkeys(plan.dropped) | versions)
     if at_once:
         trash.add(history.backend, plan.waiting)  # a writer that starts asks the trash
 
     def edit(draft: Draft) -> None:
         if _is_void(plan, draft.parent):
             return
-        for version, files in (dict.fromkeys(plan.dropped) | versions).items():
-            kept.put(draft, version, files)
+        for key, row in rows.items():
+            draft.set_row(key, row)
         repacker.edit(draft, paths)
         draft.purges += at_once  # writers then let go of the packs that they have offered
 
