@@ -135,7 +135,8 @@ class RestApi:
                 f"cannot reach MLflow at {self._uri}: {_root_cause(error)}",
                 "check that the server is up, and MLFLOW_TRACKING_URI or ?uri=",
             ) from error
-        return self._answer(response)
+        is_uploaded = method == "PUT" and response.ok and not response.content
+        return {} if is_uploaded else self._answer(response)
 
     def _answer(self, response: requests.Response) -> Any:
         try:

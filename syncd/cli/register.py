@@ -34,11 +34,12 @@ def command(
     from syncd.metrics.trackers import registry_of
     from syncd.store import Store
     from syncd.store.filesystem import url_of
+    from syncd.store.remains import Remains
 
     address = parse_url(url)
     path = address.path
     with Store(address.store) as store:
-        snapshot = store.snapshot(address.snapshot)
+        snapshot = store.what_is_left(address.snapshot)
         if not path or not snapshot.lookup(path):
             raise UsageError(
                 f"snapshot {snapshot.id} has no {path}" if path else f"{url} names no checkpoint",
@@ -50,9 +51,10 @@ def command(
         runs = [link for t in trials for note, link in t.notes.items() if note.startswith("run ")]
         step = next((t.checkpoints[path].step for t in trials[::-1] if path in t.checkpoints), None)
         with registry_of(track) as register:
-            number = store.pin(snapshot.id)  # first, so that no version ever names what is gone
-            log.info("pinned snapshot %d", number)
-            lasting = Checkpoint(path, redact(url_of(store, path, number)), step)
+            pin = store.pin_checkpoints if isinstance(snapshot, Remains) else store.pin
+            pin(snapshot.id)  # first, so that no version ever names what is gone
+            log.info("pinned snapshot %d", snapshot.id)
+            lasting = Checkpoint(path, redact(url_of(store, path, snapshot.id)), step)
             registered = register(lasting, name, [*dict.fromkeys(runs)])
     if registered.run:
         log.info("linked to %s", registered.run)
