@@ -16,10 +16,10 @@ from syncd.store.coder import Coded, Coder, Compress
 from syncd.store.cutting import around, chunks, extents_to_keep
 from syncd.store.entries import Content, Extent, Source, hash_of, version_of
 from syncd.store.errors import DamageError
+from syncd.store.head_extents import HeadExtents
 from syncd.store.history import History
 from syncd.store.packs import Pack
 from syncd.store.pending import PendingPacks
-from syncd.store.snapshot import Snapshot
 from syncd.store.tensors import tensors_in
 from syncd.store.tradeoff import Tradeoff
 
@@ -47,7 +47,7 @@ class Uploader:
         # What is smaller, such as a log's new lines, must not queue behind chunks.
         self._smallest_in_turn = min(2 * WORTH_A_THREAD, self._chunk_size // 2)
         self._smallest_shared = min(_SMALLEST_SHARED, self._chunk_size)
-        self._in_head = _HeadExtents(self._smallest_shared)
+        self._in_head = HeadExtents(self._smallest_shared)
         self._open = Pack()
         self._sealed: dict[bytes, Pack] = {}  # full or flushed, and not in the store yet
         self._lock = threading.Lock()
@@ -190,47 +190,6 @@ def _slots(series: str, sizes: list[int]) -> list[str]:
         seen[size] += 1
         names.append(version_of(layout.to_bytes(series), size, seen[size]))
     return names
-
-
-class _HeadExtents:
-    """The larger extents of the head by hash. Only pages that are new are read."""
-
-    def __init__(self, smallest: int) -> None:
-        self._smallest = smallest
-        self._head: Snapshot | None = None
-        self._by_page: dict[bytes, list[Extent]] = {}
-        self._paged: dict[bytes, Extent] = {}
-        self._recent: dict[bytes, Extent] = {}
-        self._lock = threading.Lock()
-
-    def find(self, head: Snapshot, digest: bytes, size: int) -> Extent | None:
-        if size < self._smallest:
-            return None
-        with self._lock:
-            if head is not self._head:
-                if not self._head or head.table.index != self._head.table.index:
-                    self._read_pages(head)
-                rows = head.table.recent.items()
-                self._recent = {e.hash: e for key, row in rows for e in self._extents(key, row)}
-                self._head = head
-            return self._recent.get(digest) or self._paged.get(digest)
-
-    def _read_pages(self, head: Snapshot) -> None:
-        by_page = {}
-        directory = head.table.directory()
-        for position, place in enumerate(directory.values):
-            if place.hash in self._by_page:
-                by_page[place.hash] = self._by_page[place.hash]
-            elif directory.keys[position].startswith(layout.ENTRIES):
-                page = head.table.page(position)
-                rows = zip(page.keys, page.values, strict=True)
-                by_page[place.hash] = [e for key, row in rows for e in self._extents(key, row)]
-        self._by_page = by_page
-        self._paged = {extent.hash: extent for extents in by_page.values() for extent in extents}
-
-    def _extents(self, key: bytes, row: bytes | None) -> list[Extent]:
-        extents = layout.decode_extents(row) if row and key.startswith(layout.ENTRIES) else ()
-        return [extent for extent in extents if extent.size >= self._smallest]
 
 
 class _Turns:
