@@ -120,7 +120,11 @@ def _saved_after(
         is_alike = (parent_of(other), pattern_of(name_of(other))) == (parent_of(path), pattern)
         if other == path or not head.is_stored(other):
             continue
-        if is_alike and found.step is not None and record.step is not None:
+        if (
+            found.step is not None
+            and record.step is not None
+            and (is_alike or found.step == record.step)
+        ):
             is_later = found.step > record.step
         else:
             is_later = _saved_at(head.stored_entries(other)) > saved_ns
@@ -151,6 +155,7 @@ def _turn(
         turned = re.sub(f"({'|'.join(map(re.escape, theirs))})(?![0-9])", lambda _: ours, text)
     if turned == text:
         raise _cannot_turn(pointer)
+    entry = replace(entry, mtime_ns=entry.mtime_ns + 1)  # or a node would take its own for this one
     if isinstance(entry, Link):
         return replace(entry, target=turned)
     return replace(entry, content=store_bytes(store, os.fsencode(turned)))

@@ -1,9 +1,8 @@
 """Finds what in a root would mislead a trainer that starts now, by the daemon's own judgement."""
 
 import math
-import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from syncd.base import linux
 from syncd.base.paths import is_under, parent_of
@@ -17,11 +16,11 @@ from syncd.capture.view import Item, Role, TrialView
 from syncd.config.settings import Settings
 from syncd.snapshotter import writer_name
 from syncd.snapshotter.lineage import Lineage
-from syncd.snapshotter.stored import Stored
+from syncd.snapshotter.rollbacks import Rollbacks
+from syncd.snapshotter.stored import Stored, is_as_stored, local_files, stored_files
 from syncd.snapshotter.upload import has_the_same_bytes, is_older
 from syncd.snapshotter.uploads import read_captured_pointer
-from syncd.store import Directory, Entry, File
-from syncd.store.rollback import has_missed_a_rollback, rolled_back_at
+from syncd.store import Directory, Entry, File, Snapshot
 
 _ROUNDS = 3
 _STALE = "is older than the stored version"
@@ -29,10 +28,15 @@ _FORKED = "was written here after another node had taken the trial over"
 
 
 class Inspection:
-    """`stored` is None if there is no store, or nothing in it."""
+    """`stored` is None if there is no store, or nothing in it. `read` gives an older snapshot."""
 
     def __init__(
-        self, settings: Settings, scanner: Scanner, capturer: Capturer, stored: Stored | None
+        self,
+        settings: Settings,
+        scanner: Scanner,
+        capturer: Capturer,
+        stored: Stored | None,
+        read: Callable[[int], Snapshot],
     ) -> None:
         self.misleading: dict[str, str] = {}
         """By path: why, worded to follow it."""
@@ -44,6 +48,7 @@ class Inspection:
         """Those of `misleading` that may be sound, but that the other ranks cannot know of."""
         self._rank = settings.node_rank
         self._writer = writer_name(settings.root, self._rank)
+        self._rollbacks = Rollbacks(read, self._writer, self._rank)
         self._has_ranks = settings.nodes > 1
         self._capturer, self._stored = capturer, stored
         self._named: dict[str, list[str]] = {}
@@ -83,16 +88,17 @@ class Inspection:
         if item.path in old and isinstance(old[item.path], Directory) != item.is_directory:
             return "is in the way of the stored version"
         must_be_whole = item.is_urgent or item.role is Role.LINK
-        if item.role is Role.DIRECTORY or _is_as_stored(item, old):
+        if item.role is Role.DIRECTORY or is_as_stored(item, old):
             return None
-        if not (old or must_be_whole):
+        is_given_up = self._was_rolled_back(view, item)
+        if not (old or must_be_whole or is_given_up):
             return None
         if any(stamp.inode in self._written for stamp in item.stamps.values()):
             self.undecided.add(item.path)
             return None
         if self._has_ranks and item.role is Role.CHECKPOINT:
             return self._objection_among_ranks(item, old)
-        if (old or item.is_urgent) and self._was_rolled_back(view, item):
+        if is_given_up:
             return "was given up by a rollback"
         try:
             return self._objection_to_content(view, item, old)
@@ -104,16 +110,18 @@ class Inspection:
             return None if is_a_place else error.reason.partition("; if it is")[0]
 
     def _was_rolled_back(self, view: TrialView, item: Item) -> bool:
-        """A node that was at work may have trained on, so its later times prove nothing."""
-        if not self._stored:
+        """A plain file that has changed since stays, since it may be the user's remedy."""
+        stored, trial = self._stored, view.directory
+        if not stored:
             return False
-        trial = self._stored.trial(view.directory)
-        is_earlier = all(stamp.mtime_ns < rolled_back_at(trial) for stamp in item.stamps.values())
-        return is_earlier or has_missed_a_rollback(trial, self._writer, self._rank)
+        is_of_training = item.is_urgent or item.role in {Role.LOG, Role.DATABASE}
+        if is_of_training and self._rollbacks.is_missed(stored, trial):
+            return True
+        return self._rollbacks.gave_up(stored, trial, item)
 
     def _objection_among_ranks(self, item: Item, old: Mapping[str, Entry]) -> str | None:
         """All ranks must resume from the same bytes, and the store is all that they share."""
-        if old and _local_files(item).items() <= _stored_files(old).items():
+        if old and local_files(item).items() <= stored_files(old).items():
             self.parts_of_stored.add(item.path)
             return None
         if not old and not (item.size and is_to_resume(item.path, item.step)):
@@ -174,7 +182,7 @@ class Inspection:
             old = self._stored_entries(item)
             is_the_trainers = bool(old) or item.step is not None
             is_earlier = all(stamp.mtime_ns < went_on_ns for stamp in item.stamps.values())
-            if is_the_trainers and is_earlier and not _is_as_stored(item, old):
+            if is_the_trainers and is_earlier and not is_as_stored(item, old):
                 yield item.path, "is not what the trial went on from elsewhere"
 
     def _dangling_pointers(self) -> Iterator[tuple[str, str]]:
@@ -185,23 +193,3 @@ class Inspection:
 
     def _stored_entries(self, item: Item) -> dict[str, Entry]:
         return self._stored.entries_of(item) if self._stored else {}
-
-
-def _is_as_stored(item: Item, old: Mapping[str, Entry]) -> bool:
-    return bool(old) and _local_files(item) == _stored_files(old)
-
-
-def _local_files(item: Item) -> dict[str, tuple[int | None, int]]:
-    return {
-        path: (stamp.size if stat.S_ISREG(stamp.mode) else None, stamp.mtime_ns)
-        for path, stamp in item.stamps.items()
-        if not stat.S_ISDIR(stamp.mode)
-    }
-
-
-def _stored_files(old: Mapping[str, Entry]) -> dict[str, tuple[int | None, int]]:
-    return {
-        path: (entry.size if isinstance(entry, File) else None, entry.mtime_ns)
-        for path, entry in old.items()
-        if not isinstance(entry, Directory)
-    }

@@ -36,7 +36,7 @@ from syncd.snapshotter.lineage import Lineage
 from syncd.snapshotter.ranks import with_rank
 from syncd.snapshotter.ranks.staging import Staging
 from syncd.snapshotter.stored import Stored
-from syncd.store import Change, Store, Writer, restore
+from syncd.store import Change, Snapshot, Store, Writer, restore
 
 log = logging.getLogger(__name__)
 
@@ -196,7 +196,7 @@ class Preparation:
         return Stored(writer.commit(discards).snapshot, self._prefix)
 
     def _tidy(self, stored: Stored | None) -> set[str]:
-        inspection = Inspection(self._settings, self._scanner, self._capturer, stored)
+        inspection = Inspection(self._settings, self._scanner, self._capturer, stored, self._older)
         self._undecided, self._to_complete = inspection.undecided, inspection.parts_of_stored
         if stored and inspection.unknown_to_others and self._is_new_to(stored):
             raise UsageError(
@@ -208,6 +208,10 @@ class Preparation:
         if inspection.misleading:
             _move_aside(self._root, inspection.misleading)
         return set(inspection.misleading)
+
+    def _older(self, number: int) -> Snapshot:
+        assert self._store
+        return self._store.snapshot(number)
 
     def _is_new_to(self, stored: Stored) -> bool:
         """This rank has never run on the store, and would start from nothing."""

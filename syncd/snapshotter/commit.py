@@ -61,7 +61,7 @@ class Committer:
         changed = [task for task in tasks if task.outcome and task.outcome.change]
         ours = {name: view for name, view in views.items() if name not in self._queue.displaced}
         removals = self._deletions.plan(ours, lineage, tasks, self._queue.awaited())
-        claims = self._claims(tasks, stored)
+        claims = self._claims(tasks, stored, views)
         changes = [
             *claims,
             *(self._guarded(task, stored) for task in changed),
@@ -75,7 +75,8 @@ class Committer:
         self._assigned.clear()
         for trial in (stored.local(claim.trial) for claim in claims):
             if owner := self._uploads.stored.trial(trial).owners.get(self._rank):
-                self._index.note_claim(trial, owner.epoch)
+                summary = commit.snapshot.manifest.summary
+                self._index.note_claim(trial, owner.epoch, summary.id, summary.token)
         for trial in [trial for trial in noted if notes[trial] is noted[trial]]:
             del notes[trial]
         verdicts = (commit.rejected.get(at) for at in range(len(claims), len(changes)))
@@ -155,17 +156,23 @@ class Committer:
                 needed[stored.name(path)] = entry.version if entry else None
         return replace(change, expects={**change.expects, **needed}) if needed else change
 
-    def _claims(self, tasks: list[Task], stored: Stored) -> list[Change]:
+    def _claims(
+        self, tasks: list[Task], stored: Stored, views: Mapping[str, TrialView]
+    ) -> list[Change]:
         """A lost trial is ours again once the files of its last writer have been restored here.
 
         So is one that we had taken back, if the store has since gone back to before that.
         """
-        ours, last_writers, forgotten = self._writer.name, {}, set()
+        ours, last_writers, due = self._writer.name, {}, set()
+        rollbacks = self._uploads.rollbacks
         for trial in {task.trial for task in tasks}:
             owner = stored.trial(trial).owners.get(self._rank)
-            if owner and owner.has_displaced(ours):
+            if rollbacks.is_missed(stored, trial):
+                is_followed = trial in views and rollbacks.is_followed(stored, views[trial])
+                due |= {trial} if is_followed else set()
+            elif owner and owner.has_displaced(ours):
                 last_writers[trial] = _last_writer(stored.subtree(trial), owner.writer)
-                forgotten |= {trial} if owner.epoch < self._index.claimed_epoch(trial) else set()
+                due |= {trial} if self._has_lost_our_claim(stored, trial, owner.epoch) else set()
         returned = {
             task.trial
             for task in tasks
@@ -176,8 +183,14 @@ class Committer:
             and (writer != ours or (task.outcome.is_restored and _is_a_copy(task)))
         } - {task.trial for task in self._queue.waiting.values() if task.cause is Cause.STALE}
         self._queue.displaced.difference_update(returned)
-        claimed = sorted(returned | forgotten | self._assigned)
+        claimed = sorted(returned | due | self._assigned)
         return [Change(stored.name(trial), take_over=True, restored=True) for trial in claimed]
+
+    def _has_lost_our_claim(self, stored: Stored, trial: str, epoch: int) -> bool:
+        claimed_epoch, number, token = self._index.last_claim(trial)
+        summary = stored.snapshot.ancestor(number)
+        is_lost = summary.token != token if summary else number > stored.snapshot.id
+        return is_lost and epoch < claimed_epoch
 
     def _annotations(self, notes: Mapping[str, Mapping[str, str]], stored: Stored) -> list[Change]:
         return [

@@ -75,13 +75,14 @@ class SyncIndex:
     def note_commit(self, number: int, token: str) -> None:
         self.update({_LAST_COMMIT: Seen(_LAST_COMMIT, str(number), token)})
 
-    def claimed_epoch(self, trial: str) -> int:
-        """The one that began when this writer last took the trial over; 0 if it never did."""
+    def last_claim(self, trial: str) -> tuple[int, int, str]:
+        """The epoch that this writer's last takeover began, and its snapshot's number and token."""
         seen = self.get(f"/{trial}/")
-        return int(seen.fingerprint) if seen else 0
+        epoch, number = map(int, seen.fingerprint.split()) if seen else (0, 0)
+        return epoch, number, seen.version if seen else ""
 
-    def note_claim(self, trial: str, epoch: int) -> None:
-        self.update({f"/{trial}/": Seen(_LAST_COMMIT, str(epoch), "")})
+    def note_claim(self, trial: str, epoch: int, number: int, token: str) -> None:
+        self.update({f"/{trial}/": Seen(_LAST_COMMIT, f"{epoch} {number}", token)})
 
     def update(self, seen: Mapping[str, Seen], forgotten: Iterable[str] = ()) -> None:
         rows = [(os.fsencode(path), os.fsencode(s.trial), *s[1:]) for path, s in seen.items()]

@@ -111,7 +111,7 @@ class Queue:
 
     def unbundle(self, bundle: Task) -> None:
         for path in bundle.paths:
-            del self.bundled[path]
+            self.bundled.pop(path, None)
 
     def renew(self, task: Task) -> None:
         """A committed task's item has changed, so it waits again, in the round that asked."""

@@ -2,13 +2,14 @@
 
 import hashlib
 import os
+import stat
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
 from syncd.base.paths import ancestors, is_under, join
 from syncd.capture.databases import SIDE_ENDINGS
 from syncd.capture.view import Item, Role
-from syncd.store import Checkpoint, Entry, File, Snapshot, TrialRecord
+from syncd.store import Checkpoint, Directory, Entry, File, Snapshot, TrialRecord
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,27 @@ class Stored:
         """What a trial above the path has recorded of it as a checkpoint."""
         records = (self.trial(above).checkpoints.get(self.name(path)) for above in ancestors(path))
         return next(filter(None, records), None)
+
+
+def is_as_stored(item: Item, old: Mapping[str, Entry]) -> bool:
+    """By the sizes and times of its files, which a restore gives back."""
+    return bool(old) and local_files(item) == stored_files(old)
+
+
+def local_files(item: Item) -> dict[str, tuple[int | None, int]]:
+    return {
+        path: (stamp.size if stat.S_ISREG(stamp.mode) else None, stamp.mtime_ns)
+        for path, stamp in item.stamps.items()
+        if not stat.S_ISDIR(stamp.mode)
+    }
+
+
+def stored_files(old: Mapping[str, Entry]) -> dict[str, tuple[int | None, int]]:
+    return {
+        path: (entry.size if isinstance(entry, File) else None, entry.mtime_ns)
+        for path, entry in old.items()
+        if not isinstance(entry, Directory)
+    }
 
 
 def version_of(path: str, entries: Mapping[str, Entry]) -> str:

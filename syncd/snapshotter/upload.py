@@ -21,7 +21,6 @@ from syncd.snapshotter.ranks import Note, Ranks, rank_of
 from syncd.snapshotter.stored import Stored, version_of
 from syncd.snapshotter.task import Outcome, Task
 from syncd.store import Change, Checkpoint, Content, Directory, Entry, File, Link, Writer
-from syncd.store.rollback import rolled_back_at
 
 _WRITTEN_HERE_NS = 10**8
 
@@ -32,9 +31,6 @@ Sent = dict[str, tuple[Stamp, Content]]
 _STALE = (
     "is older than the stored version, which this node never had; "
     "restore that one, or touch this one to store it"
-)
-_ROLLED_BACK = (
-    "was given up by a rollback; delete it and restore the trial, or touch its files to store it"
 )
 
 
@@ -118,8 +114,6 @@ class Upload:
         task, old = self.task, self._stored_entries()
         was_seen = bool(old and task.seen and task.seen.version == version_of(task.path, old))
         with self.capturer.reading(capture):
-            if self._was_rolled_back(capture, old):
-                raise NotReadyError(_ROLLED_BACK, cause=Cause.STALE)
             precedence = self._precedence(capture, old)
             if precedence is False:
                 return self._outcome(capture, old, None)
@@ -208,14 +202,6 @@ class Upload:
             reason = "has taken the place of a directory whose files the store keeps"
             raise NotReadyError(reason, cause=Cause.IN_THE_WAY)
         return entries
-
-    def _was_rolled_back(self, capture: Capture, old: Mapping[str, Entry]) -> bool:
-        """It is a save from before a rollback, and not one that the rollback kept."""
-        if not self.task.item.is_urgent:
-            return False
-        rolled_back_ns = rolled_back_at(self.stored.trial(self.task.trial))
-        is_earlier = all(stamp.mtime_ns < rolled_back_ns for stamp in capture.stamps.values())
-        return is_earlier and not (old and has_the_same_bytes(capture, old))
 
     def _precedence(self, capture: Capture, old: Mapping[str, Entry]) -> bool | None:
         """Whether our version goes before that of another rank; None if it is not a rank's."""

@@ -19,6 +19,7 @@ from syncd.config.units import MIB, format_size
 from syncd.snapshotter.lineage import LARGEST_KINDS_POINTER, Contents, Lineage
 from syncd.snapshotter.log_checks import LogCheck, Visits
 from syncd.snapshotter.ranks import Ranks
+from syncd.snapshotter.rollbacks import Rollbacks
 from syncd.snapshotter.stored import Stored
 from syncd.snapshotter.task import Task
 from syncd.snapshotter.upload import Sent, Upload, series_of
@@ -49,6 +50,7 @@ class Uploads:
         self._store_directory = store_directory
         self._largest_save = 0
         self._stored = Stored(writer.head, settings.trial or "", writer.lost)
+        self.rollbacks = Rollbacks(writer.older, writer.name, settings.node_rank)
         self._contents: Contents = {}
         self._lineage = Lineage(capturer.kinds, None)
         self._visits: Visits = {}
@@ -79,6 +81,7 @@ class Uploads:
     ) -> Upload:
         """Raises as the capturer does. With no `capture`, the upload's worker opens the item."""
         item, stored = task.item, self.stored
+        self._refuse_what_was_rolled_back(task, views.get(task.trial))
         upload = Upload(self._capturer, self._writer, stored, task, on_read, self._sent)
         if item.role is Role.LOG:
             entry = stored.entry(item.path)
@@ -129,6 +132,20 @@ class Uploads:
                 f"{format_size(disk.free)} free; free some space, or give --to another disk",
                 cause=Cause.NO_ROOM,
             )
+
+    def _refuse_what_was_rolled_back(self, task: Task, view: TrialView | None) -> None:
+        rollbacks, stored = self.rollbacks, self.stored
+        if task.is_checkpoint and rollbacks.gave_up(stored, task.trial, task.item):
+            reason = "was given up by a rollback; delete it, or touch its files to store it"
+        elif (
+            view
+            and rollbacks.is_missed(stored, task.trial)
+            and not rollbacks.is_followed(stored, view)
+        ):
+            reason = "is in a trial that was rolled back; move the trial away, and restore it"
+        else:
+            return
+        raise NotReadyError(reason, cause=Cause.STALE)
 
     def _open_checkpoint(self, upload: Upload, views: Mapping[str, TrialView]) -> None:
         task, ranks, lineage = upload.task, self.ranks, self.lineage(views)

@@ -1,6 +1,5 @@
 """Commits files of older snapshots as the newest, and displaces the nodes that wrote later ones."""
 
-import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -16,7 +15,7 @@ from syncd.store.store import Store
 _WRITER = "rollback"
 """It takes each trial over, so the trial's list of former owners shows who has run since."""
 
-_TIME_NOTE = "rolled back"
+_NOTE = "rolled back from"
 
 
 def commit_rollback(
@@ -24,11 +23,10 @@ def commit_rollback(
 ) -> tuple[Snapshot, Snapshot]:
     """The head before and after. `plan` is given the head, and may name what `source` has."""
     history, parents = store._history, []
-    notes = {_TIME_NOTE: str(time.time_ns())}
 
     def edit(draft: Draft) -> None:
         parents.append(draft.parent)
-        changes = plan(draft.parent)
+        changes, notes = plan(draft.parent), {_NOTE: str(draft.parent.id)}
         stored = trash.stored_packs(history.backend.list("packs"))
         if lost := {e.pack for change in changes for e in change.extents()} - stored.keys():
             raise history.damaged(source, DamageError(f"{packs.name_of(min(lost))} is missing"))
@@ -56,9 +54,9 @@ def store_bytes(store: Store, data: bytes) -> Content:
     return Content((series.add(data, len(data), hash_of(data)),))
 
 
-def rolled_back_at(trial: TrialRecord) -> int:
-    """Nanoseconds since 1970; 0 if it never was."""
-    note = trial.notes.get(_TIME_NOTE, "")
+def given_up_snapshot(trial: TrialRecord) -> int:
+    """The one before the trial's last rollback; 0 if it has had none."""
+    note = trial.notes.get(_NOTE, "")
     return int(note) if note.isdecimal() else 0
 
 

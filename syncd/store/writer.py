@@ -74,6 +74,9 @@ class Writer:
     def refresh(self) -> Snapshot:
         return self._history.refresh()
 
+    def older(self, number: int) -> Snapshot:
+        return self._history.read_ancestor(self.head, number)
+
     def expect_files(self, path: str) -> None:
         """Learn how long the packs of the files below a path must be. This reads their rows."""
         self._expect(self.head.extents_below(path))

@@ -91,6 +91,48 @@ def test_no_sidecar_stores_the_bad_checkpoint_again(node, make_node):
         assert "t/checkpoint-2" not in node.stored()
 
 
+def test_siblings_of_the_same_step_stay(node):
+    append(node / "t/metrics.jsonl", '{"step": 1}\n')
+    for step in (100, 200):
+        for part in ("actor", "critic"):
+            save_huggingface(node / f"t/{part}-{step}", f"{part} {step}")
+        assert node.sync() == {}
+    removed = roll_back(node, "--checkpoint", "t/actor-100")["removed"]
+    assert removed == ["t/actor-200", "t/critic-200"]
+
+
+@pytest.mark.parametrize("sidecar", ["goes on", "has lost its state", "has a new name"])
+def test_no_sidecar_stores_what_was_trained_after_the_rollback(node, make_node, sidecar):
+    good = train(node, 1)
+    restore(node.store, (bad := make_node()).root)
+    bad.sync()
+    train(bad, 2)
+    roll_back(node, "--snapshot", good)
+    wanted = node.stored()
+    for step in (3, 4):
+        append(bad / "t/metrics.jsonl", f'{{"step": {step}}}\n')
+        save_huggingface(bad / f"t/checkpoint-{step}")
+        shutil.rmtree(bad / f"t/checkpoint-{step - 2}")
+    if sidecar == "has lost its state":
+        bad.kill(lose_state=True)
+    elif sidecar == "has a new name":
+        shutil.copytree(bad.root, (bad := make_node()).root, dirs_exist_ok=True)
+    assert "t/checkpoint-4" in bad.sync()
+    assert node.stored() == wanted
+
+
+def test_a_sidecar_goes_on_after_a_restore(node):
+    train(node, 1), train(node, 2)
+    roll_back(node, "--checkpoint", "t/checkpoint-1")
+    node.kill()
+    shutil.rmtree(node / "t")
+    restore(node.store, node.root)
+    shutil.copytree(node / "t/checkpoint-1", node / "t/best")
+    for step in (2, 3, 4):
+        train(node, step)
+    assert node.stored() == picture(node.root)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
