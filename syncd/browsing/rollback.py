@@ -14,7 +14,8 @@ from syncd.capture.view import LARGEST_POINTER
 from syncd.errors import UsageError
 from syncd.snapshotter.lineage import Lineage
 from syncd.snapshotter.stored import Stored
-from syncd.store import Change, Checkpoint, Entry, File, Link, Snapshot, Store
+from syncd.store import Change, Checkpoint, Entry, File, Link, Snapshot, Store, kept
+from syncd.store.remains import unguarded
 from syncd.store.rollback import commit_rollback, store_bytes
 
 
@@ -99,8 +100,10 @@ def _lineage(snapshot: Snapshot) -> Lineage:
 
 
 def _holder_of(store: Store, path: str, number: int | None) -> tuple[Snapshot, str, Checkpoint]:
-    for candidate in [number] if number else [info.id for info in store.snapshots()][::-1]:
-        snapshot = store.snapshot(candidate)
+    numbers = {info.id for info in store.snapshots()}
+    numbers.update(old.last for old in kept.versions(store.snapshot()) if old.path == path)
+    for candidate in [number] if number else sorted(numbers, reverse=True):
+        snapshot = unguarded(store.what_is_left(candidate))
         for name in ancestors(path):
             if (trial := snapshot.trial(name)) and path in trial.checkpoints:
                 return snapshot, name, trial.checkpoints[path]

@@ -7,7 +7,7 @@ from syncd.store import packs, trash
 from syncd.store.changes import Change, apply
 from syncd.store.draft import Draft
 from syncd.store.entries import Content, hash_of
-from syncd.store.errors import DamageError
+from syncd.store.errors import DamageError, NoSnapshotError
 from syncd.store.records import TrialRecord
 from syncd.store.snapshot import Snapshot
 from syncd.store.store import Store
@@ -38,8 +38,11 @@ def commit_rollback(
             draft.taken_over.add(change.trial)  # so prune keeps the state that is given up
 
     # No writer may name packs that the head has let go of, unless a pin keeps them meanwhile.
-    was_pinned = any(info.pinned for info in store.snapshots() if info.id == source)
-    store.pin(source)
+    was_pinned = source in store.pins()
+    try:
+        store.pin(source)
+    except NoSnapshotError:
+        store.pin_checkpoints(source)
     try:
         after, _ = history.commit(_WRITER, edit)
     finally:

@@ -7,7 +7,7 @@ import pytest
 
 from syncd import Store, restore
 from syncd.store import Retention
-from tests.store.helpers import HOUR, let_pass
+from tests.store.helpers import HOUR, let_pass, noise
 from tests.support.command import picture, syncd
 from tests.support.node import append, save_huggingface, write
 
@@ -69,6 +69,18 @@ def test_a_rotated_checkpoint_comes_back_with_its_pointer_and_the_whole_log(node
     assert files["t/checkpoint-2/optimizer.pt"] == b"weights 2"
     assert files[f"t/{pointer}"] == form.format(2).encode()
     assert files["t/metrics.jsonl"].count(b"\n") == 4
+
+
+def test_a_checkpoint_whose_snapshots_were_pruned_comes_back(node):
+    for step in range(1, 15):
+        write(node / f"t/checkpoint-{step}/large.bin", noise(1_000_000, step))
+        train(node, step)
+    syncd("prune", node.store, "--keep", "auto", "--now")
+    with Store(node.store) as store:
+        assert not any(store.snapshot(n).has("t/checkpoint-10") for n in node.snapshots())
+    assert len(roll_back(node, "--checkpoint", "t/checkpoint-10")["removed"]) == 2
+    syncd("prune", node.store, "--keep", "auto", "--now")
+    assert node.stored_files()["t/checkpoint-10/optimizer.pt"] == b"weights 10"
 
 
 def test_an_earlier_version_of_a_file_that_is_saved_over(node):
