@@ -1,5 +1,7 @@
 """What `syncd watch --dry-run` prints. It writes nothing, and asks neither store nor tracker."""
 
+from collections.abc import Iterable
+
 from syncd.base.words import count
 from syncd.capture.omissions import Omissions
 from syncd.capture.survey import describe_files, describe_left_out
@@ -10,12 +12,16 @@ from syncd.config.units import format_size
 from syncd.daemon import wiring
 from syncd.daemon.state import state_directory
 from syncd.metrics.readers import Catalog, Sources, Trial
+from syncd.metrics.readers.preview import Preview, previews
+from syncd.metrics.readers.printed import ConsoleLogReader
 
 _HEADER = ("TRIAL", "FILES", "SIZE", "CHECKPOINTS")
 
 
 def dry_run(settings: Settings) -> None:
-    store, catalog = wiring.store_for(settings), wiring.catalog_for(settings)
+    is_only_a_try = settings.parse and not (settings.to or settings.track)
+    store = None if is_only_a_try else wiring.store_for(settings)
+    catalog, console = wiring.catalog_for(settings), ConsoleLogReader(settings.parse)
     state_dir = state_directory(settings.root, settings.state)
     scanner, capturer = wiring.capture_for(
         settings, catalog, wiring.own_directories(state_dir, store)
@@ -31,6 +37,8 @@ def dry_run(settings: Settings) -> None:
     runs = 0
     for (_, trial), line in zip(trials, lines, strict=True):
         say(line)
+        if settings.parse:
+            _show_printed_rows(previews(console, trial.directory, trial.files, settings.step_key))
         if not settings.track:
             continue
         anonymous = not (settings.to or settings.experiment)
@@ -53,8 +61,20 @@ def dry_run(settings: Settings) -> None:
     if store:
         say(f"would store {describe_files(views)} in {store.url}")
     if settings.track:
-        hint = "" if runs else ": no file holds metrics; name one with --metrics"
+        hint = (
+            "" if runs else ": no file holds metrics; name one with --metrics, or try --parse auto"
+        )
         say(f"would feed {count(runs, 'run')}{hint}")
+
+
+def _show_printed_rows(found: Iterable[Preview]) -> None:
+    preview = None
+    for preview in found:
+        say(f"  {preview}")
+        for example in preview.examples():
+            say(f"    {example}")
+    if preview is None:
+        say("  --parse has no console log to read here, such as train.log")
 
 
 def _say_how_logs_are_read(catalog: Catalog, trial: Trial, sources: Sources | None) -> None:

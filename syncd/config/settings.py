@@ -11,6 +11,7 @@ from syncd.base.timing import Timings
 from syncd.base.words import closest
 from syncd.config.budget import Budget, budget_for
 from syncd.config.units import parse_duration, parse_rate, parse_size
+from syncd.console.printed import check_pattern
 from syncd.errors import UsageError
 
 _ALL_COMMANDS = ("watch", "run", "doctor")
@@ -28,6 +29,9 @@ class Option:
     form: Literal["value", "list", "switch"] = "value"
     panel: str = "Options"
     commands: tuple[str, ...] = _ALL_COMMANDS
+
+    has_commas: bool = False
+    """Its values may, so its variable holds one value and no list."""
 
 
 def _option(default: Any, text: str, metavar: str, parse: Callable[[Any], Any], **how: Any) -> Any:
@@ -55,6 +59,10 @@ def _text(value: object) -> str:
 def _texts(value: object) -> tuple[str, ...]:
     values = value if isinstance(value, list | tuple) else [value]
     return tuple(dict.fromkeys(map(_text, values)))
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    return tuple(map(check_pattern, _texts(value)))
 
 
 def _truth(value: object) -> bool:
@@ -135,6 +143,9 @@ class Settings:
     root: Path
     timings: Timings = Timings()
 
+    has_command: bool = False
+    """This is `syncd run`, which says so itself."""
+
     to: str | None = _option(None, "A local path or an fsspec URL for snapshots.", "STORE", _text)
     track: tuple[str, ...] = _list("wandb://ENTITY/PROJECT or mlflow://EXPERIMENT.", "URL")
     once: bool = _switch("Make one pass and exit.", commands=("watch",))
@@ -194,6 +205,16 @@ class Settings:
     )
 
     metrics: tuple[str, ...] = _list("The files that hold metrics.", "GLOB", panel=_METRICS)
+    parse: tuple[str, ...] = _option(
+        (),
+        "Make rows from printed lines: from the named groups, or from key=value, key: value and "
+        "dicts. Can be repeated.",
+        "REGEX|auto",
+        _patterns,
+        form="list",
+        has_commas=True,
+        panel=_METRICS,
+    )
     step_key: str | None = _option(None, "The key that is the step.", "KEY", _text, panel=_METRICS)
     exclude_key: tuple[str, ...] = _list("Send no key like this.", "GLOB", panel=_METRICS)
 
@@ -285,7 +306,7 @@ class Settings:
     def of(cls, root: str | os.PathLike[str], values: Mapping[str, object]) -> Self:
         """A value of None leaves the default."""
         parsed: dict[str, Any] = {
-            name: value if isinstance(value, Timings) else parse_setting(name, value, flag_of(name))
+            name: value if _is_ours(name, value) else parse_setting(name, value, flag_of(name))
             for name, value in values.items()
             if value is not None or name not in OPTIONS
         }
@@ -295,6 +316,11 @@ class Settings:
 OPTIONS: dict[str, Option] = {
     field.name: field.metadata["option"] for field in dataclasses.fields(Settings) if field.metadata
 }
+
+
+def _is_ours(name: str, value: object) -> bool:
+    """No user gives these."""
+    return isinstance(value, Timings) or name == "has_command"
 
 
 def parse_setting(name: str, value: object, origin: str) -> Any:

@@ -65,7 +65,8 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, object]:
                 log.warning("%s is not a setting; did you mean %s?", variable, variable_of(meant))
         elif text.strip():
             parts = [part.strip() for part in text.split(",") if part.strip()]
-            values[name] = parts if OPTIONS[name].form == "list" else text.strip()
+            is_a_list = OPTIONS[name].form == "list" and not OPTIONS[name].has_commas
+            values[name] = parts if is_a_list else text.strip()
             parse_setting(name, values[name], variable)
     return values
 

@@ -18,6 +18,9 @@ from syncd.base.paths import PARTS, join
 SEGMENT_BYTES = 1 << 20
 SEGMENTS = 10
 
+ROWS = "rows.jsonl"
+"""What `--parse` has found. It is a log like any other, so it has no cap."""
+
 _ATTEMPTS_ON_A_NODE = 10
 _NAME = re.compile(r"attempt-([0-9]{1,9})\.rank-([0-9]{1,9})\.([0-9]{1,15})")
 _SEGMENT = re.compile(r"([0-9]{15})\.log")

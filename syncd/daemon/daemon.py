@@ -19,8 +19,10 @@ from syncd.capture.checkpoints.endings import Ending
 from syncd.capture.survey import describe_files, describe_left_out
 from syncd.capture.view import TrialView
 from syncd.config.settings import Settings
+from syncd.console.transcript import ROWS, Transcripts
 from syncd.daemon import wiring
 from syncd.daemon.heart import Heart
+from syncd.daemon.hint import RowsHint
 from syncd.daemon.quiescence import wait_until_quiet
 from syncd.daemon.reporting.builder import ReportBuilder
 from syncd.daemon.reporting.health import Health
@@ -86,6 +88,9 @@ class Daemon:
         self._last: Status | None = None
         self._links: dict[str, Mapping[str, str]] = {}
         self._linked_at = -1
+        self._transcripts = Transcripts(state_dir)
+        self._printed: object = None
+        self._hint = RowsHint(settings, self._metrics)
 
     def __enter__(self) -> Self:
         self.start()
@@ -266,6 +271,7 @@ class Daemon:
         elif not self._grace.is_set:
             self._capturer.endings.is_over = True
         status = self._flush(Deadline())
+        self._hint.look(is_last=True)
         if self._snapshots and not self._snapshots.error and not self._grace.is_set:
             self._snapshots.prune(lambda: self._grace.is_set)  # it can wait for another day
             return replace(status, warnings=self._snapshots.status().warnings)
@@ -302,6 +308,8 @@ class Daemon:
     def _scan(self) -> float:
         started = time.thread_time()
         self._scanner.scan()
+        self._look_for_printed_rows()
+        self._hint.look()
         if (progress := self._metrics.progress) != self._linked_at:
             self._linked_at = progress
             self._link_runs()
@@ -321,6 +329,14 @@ class Daemon:
             self._metrics.observe(dataclasses.replace(trial, is_kept_above=is_kept))
         if self._snapshots:
             self._snapshots.wake()
+
+    def _look_for_printed_rows(self) -> None:
+        """They grow outside the root, where the scanner does not look."""
+        if self.settings.parse and self.settings.has_command:
+            sizes = [self._transcripts.sizes(each).get(ROWS) for each in self._transcripts.all()]
+            if sizes != self._printed and (view := self._scanner.views.get("")):
+                self._printed = sizes
+                self._on_change("", view)
 
     def _is_kept(self, directory: str, name: str) -> bool:
         return not self._scanner.root.exclusions.reason(join(directory, name), is_directory=False)

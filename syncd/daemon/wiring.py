@@ -20,10 +20,13 @@ from syncd.capture.scanner import Scanner
 from syncd.capture.trials import TrialFinder
 from syncd.capture.writers import Writers
 from syncd.config.settings import Settings
+from syncd.console.transcript import Transcripts
 from syncd.daemon.known_trials import known_trials
+from syncd.daemon.state import state_directory
 from syncd.errors import UsageError
 from syncd.metrics import Experiment, MetricsPipeline
 from syncd.metrics.readers import Catalog
+from syncd.metrics.readers.printed import PrintedCatalog
 from syncd.store import Limits, Store
 
 
@@ -42,7 +45,12 @@ def open_store(settings: Settings) -> Store:
 
 
 def catalog_for(settings: Settings) -> Catalog:
-    return Catalog(settings.metrics, settings.exclude_key, settings.step_key)
+    choices = settings.metrics, settings.exclude_key, settings.step_key
+    if not settings.parse:
+        return Catalog(*choices)
+    state_dir = state_directory(settings.root, settings.state)
+    transcripts = Transcripts(state_dir) if settings.has_command else None
+    return PrintedCatalog(settings.parse, settings.root, transcripts, *choices)
 
 
 def capture_for(settings: Settings, catalog: Catalog, ours: list[Path]) -> tuple[Scanner, Capturer]:

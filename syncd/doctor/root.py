@@ -23,6 +23,8 @@ from syncd.config.units import format_size
 from syncd.daemon import wiring
 from syncd.doctor.finding import Finding
 from syncd.errors import SyncdError
+from syncd.metrics.readers.preview import previews
+from syncd.metrics.readers.printed import ConsoleLogReader
 
 MOST_WATCHES = Path("/proc/sys/fs/inotify/max_user_watches")
 
@@ -50,6 +52,8 @@ def check_root(settings: Settings, ours: Sequence[Path], *, is_run: bool) -> Ite
         yield from _check_checkpoints(settings, ours)
     else:
         yield Finding("root", "ok", f"{path} will be created")
+    if settings.parse:
+        yield from _check_parsing(settings, files)
     if kind := linux.network_filesystem(nearest_existing(path)):
         yield Finding(
             "writers",
@@ -114,6 +118,23 @@ def _check_checkpoints(settings: Settings, ours: Sequence[Path]) -> Iterator[Fin
     omissions = Omissions(settings.root, capturer.kinds).of(scanner.views.values())
     for omission in omissions[:_OMISSIONS_SHOWN]:
         yield Finding("checkpoints", "warning", omission.problem, omission.remedy)
+
+
+def _check_parsing(settings: Settings, files: Mapping[str, Stamp]) -> Iterator[Finding]:
+    try:
+        found = [
+            *previews(ConsoleLogReader(settings.parse), settings.root, files, settings.step_key)
+        ]
+    except SyncdError as error:
+        yield Finding.of("parse", error)
+        return
+    for preview in (preview for preview in found if preview.records):
+        yield Finding("parse", "ok", f"{preview}; the first is {preview.examples()[0]}")
+    if not found:
+        remedy = "put the output of an earlier run there, as train.log"
+        yield Finding("parse", "warning", "the root has no console log to try --parse on", remedy)
+    elif not any(preview.records for preview in found):
+        yield Finding("parse", "warning", str(found[0]), "compare the pattern with its lines")
 
 
 def _check_writers(root: Root, files: Mapping[str, Stamp]) -> Finding:

@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from syncd.base import linux
 from syncd.base.grace import Grace
 from syncd.base.threads import in_thread
@@ -62,7 +64,8 @@ class Job:
         signals: Signals,
         show_progress: ShowProgress,
     ) -> None:
-        self._settings = settings = Settings.of(root, {**options, "single_run": True})
+        options = {**options, "single_run": True, "has_command": True}
+        self._settings = settings = Settings.of(root, options)
         if settings.trainer_tracks:
             require_tracker(settings)
             if not settings.to:
@@ -74,7 +77,7 @@ class Job:
             raise UsageError("with --nodes the ranks need a store to agree through", remedy)
         self._arguments, self._signals, self._show_progress = arguments, signals, show_progress
         self._environment = {k: v for k, v in os.environ.items() if k not in _FOR_THE_DAEMON_ALONE}
-        self._daemon = DaemonProcess(settings.root, **{**options, "single_run": True})
+        self._daemon = DaemonProcess(settings.root, **options)
         _create(settings.root)
         self._preparation = Preparation(self._daemon.settings, fingerprint(arguments))
         self._output = Output(settings, self._preparation.state_dir)
@@ -212,6 +215,7 @@ class Job:
             self._daemon.announce(trial, state)
         self._daemon.announce_job(state, self._preparation.since_ns / 1e9)
         status = self._daemon.stop(crashed=bool(self._code))
+        status = replace(status, problems=(*status.problems, *self._output.problems()))
         if not self._ending and (left := subreaper.children_in_our_session()):
             processes = ", ".join(map(str, sorted(left)))
             log.warning(

@@ -21,12 +21,21 @@ class Output:
     def __init__(self, settings: Settings, state_dir: Path) -> None:
         self._settings = settings
         self._transcripts = Transcripts(state_dir)
+        self._patterns = () if settings.node_rank else settings.parse
         self._taps: list[Tap] = []
+        self._has_missed_one = False
+
+    def problems(self) -> list[str]:
+        is_whole = not self._has_missed_one and all(tap.is_whole for tap in self._taps)
+        lost = "rows that the command printed may be missing, since --parse did not read it all"
+        return [lost] if self._patterns and not is_whole else []
 
     def start(
         self, arguments: Sequence[str], environment: Mapping[str, str], attempt: int
     ) -> Command:
         """Start the command, with our own streams if its output is not to be kept, or cannot be."""
+        if self._patterns:  # or Python would hold its rows back, and lose them if it is killed
+            environment = {"PYTHONUNBUFFERED": "1", **environment}
         if not (tap := self._tap(environment, attempt)):
             return Command(arguments, environment, {})
         self._taps.append(tap)
@@ -48,13 +57,17 @@ class Output:
 
     def _tap(self, environment: Mapping[str, str], attempt: int) -> Tap | None:
         settings = self._settings
-        if settings.no_console:
+        if settings.no_console and not self._patterns:
             return None
         try:
             directory = self._transcripts.directory(
                 self._transcripts.begin(attempt, settings.node_rank)
             )
-            return Tap(Orders(str(directory), settings.log_format), environment)
+            orders = Orders(
+                str(directory), settings.log_format, not settings.no_console, self._patterns
+            )
+            return Tap(orders, environment)
         except OSError as error:
             log.warning("the console of attempt %d is not kept: %s", attempt, error)
+            self._has_missed_one = True
             return None

@@ -23,7 +23,7 @@ from syncd.capture.claims import matcher
 from syncd.capture.exclusions import ASIDE
 from syncd.config.settings import Settings
 from syncd.config.units import format_size
-from syncd.console.transcript import Transcripts
+from syncd.console.transcript import ROWS, Transcript, Transcripts, home_in_store
 from syncd.daemon import wiring
 from syncd.daemon.reporting.report import REPORT_FILE, Report
 from syncd.daemon.state import state_directory
@@ -36,7 +36,7 @@ from syncd.snapshotter.lineage import Lineage
 from syncd.snapshotter.ranks import with_rank
 from syncd.snapshotter.ranks.staging import Staging
 from syncd.snapshotter.stored import Stored
-from syncd.store import Change, Snapshot, Store, Writer, restore
+from syncd.store import Change, File, Snapshot, Store, Writer, restore
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +110,8 @@ class Preparation:
         if latest.snapshot.id > stored.snapshot.id + 1:  # the old owner may have gone on till now
             self._tidy(latest)
             self._restore(store, latest)
+        if self._settings.parse and self._settings.track and not self._rank:
+            self._restore_printed_rows(store, latest)
         return Attempt(number, self._resume_point(latest))
 
     def after(self, failed: Attempt) -> Attempt:
@@ -138,6 +140,15 @@ class Preparation:
             Transcripts(self.state_dir).dedicate(experiment_id, self._prefix)
         except OSError as error:
             log.warning("the console cannot be stored: %s", error)
+
+    def _restore_printed_rows(self, store: Store, stored: Stored) -> None:
+        """The tracker may lack the last that a lost node had stored."""
+        transcripts, home = Transcripts(self.state_dir), home_in_store(self._prefix)
+        for transcript in Transcript.among(stored.snapshot.list(home)):
+            entry = stored.snapshot.lookup(path := f"{home}/{transcript.name}/{ROWS}")
+            if isinstance(entry, File) and entry.size > transcripts.sizes(transcript).get(ROWS, 0):
+                target, number = transcripts.directory(transcript), stored.snapshot.id
+                restore(store, target, snapshot=number, path=path, strip=True, force=True)
 
     def _note_a_lost_node(self) -> None:
         """A daemon that ended without its last pass may have been killed with its trainer."""

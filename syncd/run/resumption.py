@@ -109,7 +109,8 @@ class ResumeCheck:
     def _sources(self, view: TrialView) -> list[tuple[Source, int]]:
         trial = view.as_trial(self._settings.root, self._settings.trial)
         sources = self._catalog.sources(trial, None)
-        return [(s, trial.files[s.path].size) for s in sources.files] if sources else []
+        files = sources.files if sources else ()
+        return [(s, trial.files[s.path].size) for s in files if s.path in trial.files]
 
     def _first_row(
         self, view: TrialView, source: Source, offset: int = 0, memo: bytes = b""
