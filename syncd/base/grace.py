@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import queue
 import sys
@@ -24,6 +25,7 @@ class Grace:
     def __init__(self, seconds: float, exit_code: Callable[[], int] = lambda: 1) -> None:
         self.seconds = seconds
         self._exit_code = exit_code
+        self._span = math.inf
         self._end, self._enforced_end = Deadline(), Deadline()
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, signal-safe
         spawn("grace", self._enforce)
@@ -39,11 +41,13 @@ class Grace:
 
     @property
     def is_time_for_the_last_pass(self) -> bool:
-        return self._end.left <= min(_LAST_PASS_SECONDS, self.seconds / 2.5)
+        return self.has_begun and self._end.left <= min(_LAST_PASS_SECONDS, self._span / 2.5)
 
     def begin(self, seconds: float | None = None) -> None:
-        """It can only get shorter. Safe in a signal handler."""
-        self._end.shorten(self.seconds if seconds is None else seconds)
+        """Once it has begun it can only get shorter. Safe in a signal handler."""
+        seconds = self.seconds if seconds is None else seconds
+        self._span = min(self._span, seconds)
+        self._end.shorten(seconds)
         self._enforced_end.shorten(max(self._end.left - _SECONDS_TO_EXIT / 4, _SHORTEST_SECONDS))
         self._news.put(None)
 

@@ -1,6 +1,7 @@
 """What commands share: their panels in the help, common arguments, and a flag for each setting."""
 
 import dataclasses
+import enum
 import functools
 import inspect
 from collections.abc import Callable
@@ -77,6 +78,8 @@ def default_of(name: str) -> str | None:
     default = next(field.default for field in dataclasses.fields(Settings) if field.name == name)
     if isinstance(default, bool) or not isinstance(default, int | float | str):
         return None
+    if isinstance(default, enum.Enum):
+        return default.name
     return format_duration(default) if isinstance(default, float) else str(default)
 
 

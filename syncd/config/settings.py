@@ -2,10 +2,12 @@
 
 import dataclasses
 import os
+import signal
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
 from syncd.base.timing import Timings
 from syncd.base.words import closest
@@ -33,10 +35,14 @@ class Option:
     has_commas: bool = False
     """Its values may, so its variable holds one value and no list."""
 
+    is_secret: bool = False
+
 
 def _option(default: Any, text: str, metavar: str, parse: Callable[[Any], Any], **how: Any) -> Any:
     option = Option(text, metavar, parse, **how)
-    return dataclasses.field(default=default, metadata={"option": option})
+    return dataclasses.field(
+        default=default, repr=not option.is_secret, metadata={"option": option}
+    )
 
 
 def _switch(text: str, **how: Any) -> Any:
@@ -124,6 +130,22 @@ def _one_of(*choices: str) -> Callable[[object], str]:
     return parse
 
 
+def _signal(value: object) -> int:
+    text = str(value).strip().upper()
+    name = f"SIG{text.removeprefix('SIG')}"
+    try:
+        return signal.Signals(int(text)) if text.isdecimal() else signal.Signals[name]
+    except (KeyError, ValueError):
+        raise ValueError("give a signal, such as SIGTERM or SIGUSR1") from None
+
+
+def _server(value: object) -> str:
+    url = urlsplit(text := _text(value).strip())
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or url.username:
+        raise ValueError("give a URL such as http://127.0.0.1:1338")
+    return text
+
+
 def _trial_name(value: object) -> str:
     name = _text(value).rstrip("/")
     if any(step in {"", ".", ".."} for step in name.split("/")):
@@ -132,7 +154,7 @@ def _trial_name(value: object) -> str:
 
 
 _FILES, _METRICS, _RETENTION = "What to store", "Metrics", "Retention"
-_LIMITS = "Limits"
+_LIMITS, _NEWS = "Limits", "Spot notices and messages"
 _OF_RUN = {"panel": "The command", "commands": ("run",)}
 
 
@@ -268,6 +290,43 @@ class Settings:
         panel=_LIMITS,
     )
 
+    spot: str | None = _option(
+        None,
+        "Poll this cloud's spot notice, and start the grace with the time that it leaves.",
+        "aws|gcp|azure",
+        _one_of("aws", "gcp", "azure"),
+        panel=_NEWS,
+    )
+    spot_endpoint: str | None = _option(
+        None,
+        "The metadata server, if it is not the cloud's usual one.",
+        "URL",
+        _server,
+        panel=_NEWS,
+    )
+    on_notice: int = _option(
+        signal.SIGTERM, "What the trainer is sent at a spot notice.", "SIGNAL", _signal, panel=_NEWS
+    )
+    trainer_pid: str | None = _option(
+        None,
+        "The process that gets it, or a file with its pid; by default, whichever has a metrics log "
+        "open.",
+        "PID|FILE",
+        _text,
+        panel=_NEWS,
+        commands=("watch",),
+    )
+    notify: tuple[str, ...] = _list(
+        "An Apprise URL to tell when the job ends, is preempted or is in trouble.",
+        "URL",
+        has_commas=True,
+        is_secret=True,
+        panel=_NEWS,
+    )
+    stall: float | None = _option(
+        None, "Also tell it when nothing is logged for this long.", "DURATION", _period, panel=_NEWS
+    )
+
     max_restarts: int = _option(0, "Times to start a failed command again.", "N", _whole, **_OF_RUN)
     resume_from: tuple[str, ...] = _list(
         "What SYNCD_RESUME_FROM names: the newest whole match.", "GLOB", **_OF_RUN
@@ -291,6 +350,10 @@ class Settings:
                 "--trial and --trials contradict each other",
                 "give --trial if the root is one trial, or --trials if it holds several",
             )
+        if self.spot_endpoint and not self.spot:
+            raise UsageError("--spot-endpoint needs --spot", "name the cloud that it stands for")
+        if self.stall and not self.notify:
+            raise UsageError("--stall needs --notify", "give the URL that is to be told")
         self.budget()
 
     @property
@@ -331,7 +394,8 @@ def parse_setting(name: str, value: object, origin: str) -> Any:
     try:
         return OPTIONS[name].parse(value)
     except ValueError as error:
-        raise UsageError(f"{origin} cannot be {value!r}", str(error)) from None
+        shown = "that" if OPTIONS[name].is_secret else repr(value)
+        raise UsageError(f"{origin} cannot be {shown}", str(error)) from None
 
 
 def flag_of(name: str) -> str:

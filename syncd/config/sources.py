@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from syncd.base.redaction import redact
+from syncd.base.redaction import MASK, redact
 from syncd.base.text import decode
 from syncd.base.words import closest
 from syncd.config.settings import OPTIONS, parse_setting
@@ -114,6 +114,8 @@ def _read(path: Path) -> dict[str, object]:
     except tomllib.TOMLDecodeError as error:
         found = _LINE_OF_ERROR.search(str(error))
         line = lines[int(found[1]) - 1 if found else -1].strip("\n")
+        if any("notify" in each for each in lines):  # any part of such a URL may be its secret
+            line = re.sub(r"://[!-~]*", f"://{MASK}", line)
         raise UsageError(
             f"{path} is not valid TOML: {error}, in {redact(line)[:_LONGEST_QUOTED]!r}",
             _remedy(line),

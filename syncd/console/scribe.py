@@ -50,6 +50,8 @@ class TextScribe:
         self._has_failed = False
 
     def take(self, stream: int, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._directory)  # a sign of life, also from a bar that ends no line
         self._write(self._screens[stream].feed(self._decoders[stream].decode(data)))
 
     def skip(self, size: int) -> None:

@@ -22,6 +22,7 @@ ROWS = "rows.jsonl"
 """What `--parse` has found. It is a log like any other, so it has no cap."""
 
 _ATTEMPTS_ON_A_NODE = 10
+_LAST_BYTES = 16 << 10
 _NAME = re.compile(r"attempt-([0-9]{1,9})\.rank-([0-9]{1,9})\.([0-9]{1,15})")
 _SEGMENT = re.compile(r"([0-9]{15})\.log")
 _OWNER = "owner"
@@ -96,6 +97,14 @@ class Transcripts:
                     if data := b"".join(file.read().rpartition(b"\n")[:2]):
                         return max(start, offset), data
         return offset, b""
+
+    def last_lines(self, transcript: Transcript, count: int) -> list[str]:
+        sizes = self.sizes(transcript)
+        end = max((start + sizes[name] for start, name in segments(sizes).items()), default=0)
+        text, offset = b"", max(0, end - _LAST_BYTES)
+        while (found := self.read(transcript, offset))[1]:
+            text, offset = text + found[1], found[0] + len(found[1])
+        return text.decode(errors="replace").splitlines()[-count:]
 
     def is_of(self, experiment_id: str, trial: str) -> bool:
         with contextlib.suppress(OSError):

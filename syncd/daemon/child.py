@@ -18,6 +18,7 @@ from syncd.config.settings import Settings
 from syncd.daemon import messages
 from syncd.daemon.daemon import Daemon
 from syncd.daemon.state import leaving
+from syncd.daemon.watchman import Watchman
 from syncd.errors import SyncdError, UsageError
 from syncd.process import Parent
 from syncd.status import State, Status
@@ -61,6 +62,10 @@ class Servant:
         self._answer(order, status)
         if self._parent.is_gone.is_set():
             status.write_to_log()
+            if self._daemon.settings.has_command:
+                watchman = Watchman(self._daemon.settings)
+                watchman.has_ended(status, "is synced no more, since `syncd run` was killed")
+                watchman.close()
 
     def _next_order(self) -> messages.Order:
         while True:
@@ -116,7 +121,8 @@ class Servant:
     def _report(self) -> float:
         started, daemon = time.thread_time(), self._daemon
         status = daemon.status() if self._is_hurried else None
-        if (news := messages.Progress(daemon.upload_progress(), status)) != self._told:
+        vitals = daemon.vitals() if daemon.settings.notify else None
+        if (news := messages.Progress(daemon.upload_progress(), status, vitals)) != self._told:
             self._parent.send(news)
             self._told = news
         return max(_PROGRESS_SECONDS, (time.thread_time() - started) / _SHARE_OF_A_CORE)

@@ -30,6 +30,7 @@ from syncd.daemon.reporting.history import TrialHistory
 from syncd.daemon.reporting.reporter import Reporter
 from syncd.daemon.reporting.writer import ReportWriter
 from syncd.daemon.state import StateLock, leaving, state_directory, take_lock
+from syncd.daemon.vitals import Vitals, vitals_of
 from syncd.errors import UsageError
 from syncd.snapshotter import SnapshotPipeline
 from syncd.snapshotter.loop import Flush
@@ -79,6 +80,7 @@ class Daemon:
                 self._on_checkpoint,
             )
         self._heart = Heart(settings, self._scanner, catalog, self._snapshots)
+        self._health: Health | None = None
         self._reporter: Reporter | None = None
         self._endpoint: Endpoint | None = None
         self._started_ns = time.time_ns()
@@ -209,6 +211,10 @@ class Daemon:
     def note_ending(self, ending: Ending) -> None:
         self._capturer.endings.record(ending)
 
+    def vitals(self) -> Vitals:
+        views, alarms = self._scanner.views.values(), self._health.alarms() if self._health else []
+        return vitals_of(self.settings, views, self._transcripts, self._status(), alarms)
+
     def upload_progress(self) -> tuple[int, int]:
         return self._snapshots.upload_progress() if self._snapshots else (0, 0)
 
@@ -243,7 +249,7 @@ class Daemon:
         for line in describe_left_out(scanner.views.values()):
             log.info("%s", line)
         took = (time.time_ns() - self._started_ns) / 1e9
-        health = Health(settings, scanner, snapshots, self._metrics, first_scan=took)
+        self._health = health = Health(settings, scanner, snapshots, self._metrics, first_scan=took)
         history = TrialHistory(self._capturer.kinds)
         builder = ReportBuilder(settings, self._ours, scanner, snapshots, self.status, history)
 

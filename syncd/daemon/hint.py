@@ -17,7 +17,8 @@ class RowsHint:
     def __init__(self, settings: Settings, metrics: MetricsPipeline) -> None:
         self._settings, self._metrics = settings, metrics
         self._patience = Deadline(_PATIENCE_SECONDS)
-        self._has_looked = not settings.track or bool(settings.node_rank)
+        sends_rows = settings.track and not (settings.node_rank or settings.trainer_tracks)
+        self._has_looked = not sends_rows
 
     def look(self, *, is_last: bool = False) -> None:
         if self._has_looked or not (is_last or self._patience.is_over()):

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from syncd.capture.checkpoints.endings import Ending
+from syncd.daemon.vitals import Vitals
 from syncd.status import Status
 
 
@@ -104,6 +105,7 @@ class Progress(_Message):
 
     upload: tuple[int, int]
     status: Status | None
+    vitals: Vitals | None = None
 
 
 class Done(_Message):

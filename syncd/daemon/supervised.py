@@ -16,6 +16,7 @@ from syncd.base.timing import Backoff, Deadline
 from syncd.capture.checkpoints.endings import Ending
 from syncd.config.settings import Settings
 from syncd.daemon import messages
+from syncd.daemon.vitals import Vitals
 from syncd.errors import SyncdError, UsageError
 from syncd.process import Child
 from syncd.status import State, Status
@@ -143,6 +144,9 @@ class DaemonProcess:
         """For the store's heartbeat, which covers all trials that have moved since `began`."""
         self._order(messages.AnnounceJob(state, began))
 
+    def vitals(self) -> Vitals:
+        return self._progress.vitals or Vitals()
+
     def note_ending(self, ending: Ending) -> None:
         self._order(messages.Ended(ending), subject=ending)
 
@@ -222,6 +226,8 @@ class DaemonProcess:
             cause = f"could not start: {self._refusal}" if self._refusal else self._last_death
             log.warning("the daemon %s; starting it again in %g s", cause, pause)
             self._refusal = None
+            vitals = replace(self.vitals(), alarms=(f"the daemon {cause}",))
+            self._progress = replace(self._progress, vitals=vitals)
             self._is_needed.clear()
             self._is_needed.wait(pause)
 

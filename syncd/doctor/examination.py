@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from syncd.config.settings import Settings
+from syncd.daemon.notifier import Notifier
 from syncd.daemon.reporting.endpoint import Endpoint
 from syncd.daemon.state import state_directory
 from syncd.doctor import machine, root
@@ -11,6 +12,7 @@ from syncd.doctor.finding import Finding
 from syncd.doctor.store import check_store
 from syncd.errors import SyncdError, UsageError
 from syncd.metrics import check_tracker
+from syncd.process.spot import metadata_server
 from syncd.store.backends import local_path_of
 
 
@@ -28,6 +30,10 @@ def examine(settings: Settings, command: Sequence[str] = ()) -> Iterator[Finding
     if settings.to:
         yield from check_store(settings.to, settings.experiment)
     yield from map(_check_tracker, settings.track)
+    if settings.spot:
+        yield _check_spot(settings.spot, settings.spot_endpoint)
+    if settings.notify:
+        yield _check_notifiers(settings.notify)
     if not settings.to and not settings.track:
         remedy = "give --to STORE for snapshots, --track URL for metrics, or both"
         yield Finding("settings", "failed", "there is nowhere to sync to", remedy)
@@ -50,6 +56,24 @@ def _check_port(address: tuple[str, int]) -> Finding:
     except SyncdError as error:
         return Finding.of("listen", error)
     return Finding("listen", "ok", f"port {address[1]} of {address[0]} is free")
+
+
+def _check_spot(cloud: str, endpoint: str | None) -> Finding:
+    try:
+        notice = (server := metadata_server(cloud, endpoint)).ask()
+    except SyncdError as error:
+        return Finding.of("spot", error)
+    if notice:
+        return Finding("spot", "warning", notice.cause, "start the job on another one")
+    return Finding("spot", "ok", f"{server.endpoint} answers, and has no notice")
+
+
+def _check_notifiers(urls: Sequence[str]) -> Finding:
+    try:
+        names = ", ".join(Notifier(urls).names)
+    except SyncdError as error:
+        return Finding.of("notify", error)
+    return Finding("notify", "ok", f"Apprise knows how to tell {names}; no message was sent")
 
 
 def _check_tracker(url: str) -> Finding:

@@ -22,7 +22,7 @@ class _Request(Struct):
 class _Answer(Struct):
     rows: list[Row]
     bar: Bar
-    error: tuple[str, str | None] | None = None
+    error: tuple[str, str] | None = None
 
 
 class ParserProcess:
@@ -32,7 +32,7 @@ class ParserProcess:
         self._patterns = [*patterns]
         self._lock = threading.Lock()
         self._child: tuple[Child, Iterator[_Answer]] | None = None
-        self._error: tuple[str, str | None] | None = None
+        self._error: tuple[str, str] | None = None
 
     def parse(self, text: str, bar: Bar) -> tuple[list[Row], Bar]:
         """As `Parser.parse`. Patterns that were too slow once are not tried again."""
@@ -43,7 +43,7 @@ class ParserProcess:
                 answer = self._ask(_Request(self._patterns, text, bar))
                 self._error = answer.error
             if self._error:
-                raise SyncdError(self._error[0], self._error[1])
+                raise SyncdError(*self._error)
             return answer.rows, answer.bar
 
     def _ask(self, request: _Request) -> _Answer:

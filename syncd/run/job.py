@@ -5,11 +5,13 @@ import logging
 import math
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -22,7 +24,9 @@ from syncd.capture.checkpoints.endings import Ending
 from syncd.config.settings import Settings
 from syncd.daemon.state import take_lock
 from syncd.daemon.supervised import DaemonProcess
+from syncd.daemon.watchman import Watchman
 from syncd.errors import SyncdError, UsageError
+from syncd.process.spot import Notice, watch_for_notice
 from syncd.run import subreaper as subreaper
 from syncd.run.command import Command, fingerprint
 from syncd.run.output import Output
@@ -31,7 +35,7 @@ from syncd.run.preparation import Attempt, Preparation
 from syncd.run.resumption import ResumeCheck
 from syncd.run.signals import ENDING, WARNING, Signal, Signals
 from syncd.run.trials import CommandTrials
-from syncd.status import State
+from syncd.status import State, Status
 
 T = TypeVar("T")
 ShowProgress = Callable[[str, Callable[[], tuple[int, int]]], AbstractContextManager[None]]
@@ -46,7 +50,7 @@ _SECONDS_TO_RECORD_AN_ATTEMPT = 15.0
 _SECONDS_FOR_THE_OTHER_RANKS = 20.0
 _SECONDS_FOR_LAST_WORDS = 0.25
 _CODES_OF_AN_INTERRUPTION = {128 + n for n in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
-_FOR_THE_DAEMON_ALONE = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+_FOR_THE_DAEMON_ALONE = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "SYNCD_NOTIFY")
 
 
 class _InterruptedError(Exception):
@@ -78,6 +82,7 @@ class Job:
         self._arguments, self._signals, self._show_progress = arguments, signals, show_progress
         self._environment = {k: v for k, v in os.environ.items() if k not in _FOR_THE_DAEMON_ALONE}
         self._daemon = DaemonProcess(settings.root, **options)
+        self._watchman = Watchman(settings)
         _create(settings.root)
         self._preparation = Preparation(self._daemon.settings, fingerprint(arguments))
         self._output = Output(settings, self._preparation.state_dir)
@@ -85,18 +90,34 @@ class Job:
         self._code = 0
         self._ending: int | None = None
         """The signal that ends the job."""
+        self._notices: SimpleQueue[Notice] = SimpleQueue()
         self._typed_at = -math.inf
+        self._healthy = Deadline()
         self._grace = Grace(settings.grace, lambda: self._code or 1)
 
     def run(self) -> int:
         """The exit code."""
         linux.adopt_orphans()
+        if cloud := self._settings.spot:
+            endpoint = self._settings.spot_endpoint
+            watch_for_notice(cloud, endpoint, self._notices.put, threading.Event())
+        try:
+            return self._run()
+        except SyncdError as error:
+            self._watchman.has_ended(Status(problems=(str(error),)), "could not start")
+            raise
+        finally:
+            self._watchman.close(lambda: not self._grace.left)
+
+    def _run(self) -> int:
         try:
             with self._show_progress("restoring", lambda: self._preparation.progress):
                 attempt, trials = self._unless_interrupted(self._prepare)
         except _InterruptedError:
             log.info("stopped before the command started")
             return 128 + (self._ending or 0)
+        self._watchman.start(self._daemon.vitals)
+        errors = []
         try:
             self._run_attempts(attempt, trials)
         except _InterruptedError:
@@ -104,11 +125,18 @@ class Job:
         except SyncdError as error:
             log.error("%s", error)
             self._code = self._code or error.exit_code
+            errors.append(str(error))
+        self._watchman.stand_down()
         with self._show_progress("uploading", self._daemon.upload_progress):
-            is_safe = self._meanwhile(lambda: self._drain(trials), lambda: False)
+            status = self._meanwhile(lambda: self._drain(trials), lambda: False)
+        if self._code:
+            lines = [*errors, *self._output.last_lines()]
+            self._watchman.has_ended(status, f"failed with {self._code}", lines)
+        else:
+            self._watchman.has_ended(status)
         while not self._output.is_forwarded() and self._grace.left:
             self._listen(_POLL_SECONDS)
-        return self._code or (0 if is_safe else 1)
+        return self._code or (0 if status.is_safe else 1)
 
     def _prepare(self) -> tuple[Attempt, CommandTrials]:
         lock = take_lock(self._preparation.state_dir)  # no other syncd may be at work in the root
@@ -124,13 +152,14 @@ class Job:
     def _run_attempts(self, attempt: Attempt, trials: CommandTrials) -> None:
         in_a_row, restarts = 0, self._settings.max_restarts
         while True:
-            healthy = Deadline(_HEALTHY_SECONDS)
+            self._healthy = healthy = Deadline(_HEALTHY_SECONDS)
             self._run_attempt(attempt, trials)
             if not self._code or self._was_interrupted() or not restarts:
                 return
             in_a_row = 1 if healthy.is_over() else in_a_row + 1
             pause = _RESTARTS.pause(in_a_row)
             log.warning("the command failed with %d; starting it again in %g s", self._code, pause)
+            self._watchman.restarts(self._code, self._output.last_lines())
             attempt = self._unless_interrupted(partial(self._prepare_again, attempt, pause))
             restarts -= 1
 
@@ -201,13 +230,15 @@ class Job:
                 break
             self._listen(_POLL_SECONDS if self._ending else _IDLE_SECONDS)
             command.reap_orphans(self._daemon.pid)
+            if self._healthy.is_over():
+                self._watchman.runs_well()
         self._code = code
         self._listen(0)  # a signal to the whole job may have reached the command first
         is_recent = time.monotonic() - self._typed_at < self._grace.seconds
         if not self._ending and (is_recent or (code and self._typed_at > -math.inf)):
             self._end(signal.SIGINT)
 
-    def _drain(self, trials: CommandTrials) -> bool:
+    def _drain(self, trials: CommandTrials) -> Status:
         is_paused = self._was_interrupted() or self._code in _CODES_OF_AN_INTERRUPTION
         state: State = "paused" if is_paused else "failed" if self._code else "finished"
         # A paused command may yet log elsewhere, and nothing would end the root's run then.
@@ -224,7 +255,7 @@ class Job:
         status.write_to_log()
         if state == "failed" and self._command:
             log.error("the command failed with %d", self._code)
-        return status.is_safe
+        return status
 
     def _was_interrupted(self) -> bool:
         return self._ending is not None
@@ -243,6 +274,16 @@ class Job:
     def _listen(self, timeout: float) -> None:
         if received := self._signals.next(timeout):
             self._on_signal(received)
+        if not self._notices.empty():
+            self._on_notice(self._notices.get())
+
+    def _on_notice(self, notice: Notice) -> None:
+        if self._ending:
+            self._hurry(notice.seconds)
+            return
+        if self._command:
+            self._command.pass_on(Signal(self._settings.on_notice, is_from_terminal=False))
+        self._end(self._settings.on_notice, notice)
 
     def _on_signal(self, received: Signal) -> None:
         is_running = self._command is not None and self._command.poll() is None
@@ -258,14 +299,21 @@ class Job:
         elif not self._ending:
             self._end(received.number)
         elif received.number == signal.SIGINT and not is_running:
-            self._grace.begin(0)
-            self._daemon.hurry(0)
+            self._hurry(0)
+        elif received.number == signal.SIGTERM:  # after a notice, the system may allow less
+            self._hurry(self._grace.seconds)
 
-    def _end(self, number: int) -> None:
+    def _end(self, number: int, notice: Notice | None = None) -> None:
         self._ending = number
-        self._grace.begin()
+        cause = notice.cause if notice else signal.Signals(number).name
+        self._hurry(seconds := notice.seconds if notice else self._grace.seconds)
+        log.info("%s: finishing within %g s", cause, round(seconds, 1))
+        is_preempted = bool(notice) or number == signal.SIGTERM
+        self._watchman.is_stopped("is preempted" if is_preempted else "is stopped", cause, seconds)
+
+    def _hurry(self, seconds: float) -> None:
+        self._grace.begin(seconds)
         self._daemon.hurry(self._grace.left)
-        log.info("%s: finishing within %g s", signal.Signals(number).name, self._grace.seconds)
 
 
 def _create(root: Path) -> None:

@@ -9,12 +9,13 @@ from syncd.base.timing import Deadline
 from syncd.config.settings import Settings
 from syncd.console.scribe import Orders
 from syncd.console.tap import Tap
-from syncd.console.transcript import Transcripts
+from syncd.console.transcript import Transcript, Transcripts
 from syncd.run.command import Command
 
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_RECORD = 60.0
+_LAST_LINES = 10
 
 
 class Output:
@@ -23,6 +24,7 @@ class Output:
         self._transcripts = Transcripts(state_dir)
         self._patterns = () if settings.node_rank else settings.parse
         self._taps: list[Tap] = []
+        self._transcript: Transcript | None = None
         self._has_missed_one = False
 
     def problems(self) -> list[str]:
@@ -51,6 +53,10 @@ class Output:
             tap.finish()
             wait_until(tap.is_recorded.is_set, lambda: patience.is_over() or give_up())
 
+    def last_lines(self) -> list[str]:
+        transcript = self._transcript
+        return self._transcripts.last_lines(transcript, _LAST_LINES) if transcript else []
+
     def is_forwarded(self) -> bool:
         """A slow reader must be waited for, since in a container the relay ends with us."""
         return all(tap.is_forwarded.is_set() for tap in self._taps)
@@ -60,13 +66,14 @@ class Output:
         if settings.no_console and not self._patterns:
             return None
         try:
-            directory = self._transcripts.directory(
-                self._transcripts.begin(attempt, settings.node_rank)
-            )
+            self._transcript = self._transcripts.begin(attempt, settings.node_rank)
+            directory = self._transcripts.directory(self._transcript)
             orders = Orders(
                 str(directory), settings.log_format, not settings.no_console, self._patterns
             )
-            return Tap(orders, environment)
+            # The scribe masks the values of variables with such names.
+            secrets = {f"NOTIFIER_SECRET_{n}": url for n, url in enumerate(settings.notify)}
+            return Tap(orders, {**environment, **secrets})
         except OSError as error:
             log.warning("the console of attempt %d is not kept: %s", attempt, error)
             self._has_missed_one = True

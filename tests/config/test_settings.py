@@ -29,9 +29,15 @@ def test_flags_win_then_variables_then_the_file(settings, monkeypatch):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_every_setting_is_a_flag_a_variable_and_a_key(settings, monkeypatch, name):
     texts = {"log_format": "json", "bandwidth": "1MB/s", "memory": "1GB", "nodes": "2"}
+    texts |= {"compress": "on", "parse": "auto", "spot": "aws", "spot_endpoint": "http://127.0.0.1"}
     text = texts.get(name, "1")
-    if name == "node_rank":
-        monkeypatch.setenv("SYNCD_NODES", "2")
+    needs = {
+        "node_rank": ("NODES", "2"),
+        "spot_endpoint": ("SPOT", "aws"),
+        "stall": ("NOTIFY", "x"),
+    }
+    if needed := needs.get(name):
+        monkeypatch.setenv(f"SYNCD_{needed[0]}", needed[1])
     by_flag = settings(**{name: text})
     assert by_flag != settings()
     assert settings(f'{name.replace("_", "-")} = "{text}"') == by_flag
