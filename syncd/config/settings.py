@@ -239,6 +239,11 @@ class Settings:
     )
     step_key: str | None = _option(None, "The key that is the step.", "KEY", _text, panel=_METRICS)
     exclude_key: tuple[str, ...] = _list("Send no key like this.", "GLOB", panel=_METRICS)
+    no_system_metrics: bool = _switch(
+        "Send no samples of the CPU, memory, disk, network and GPUs.",
+        panel=_METRICS,
+        commands=("run",),
+    )
 
     keep: int | Literal["auto"] | None = _option(
         "auto",

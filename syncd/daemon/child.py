@@ -85,6 +85,8 @@ class Servant:
                 self._states[trial] = state
             case messages.AnnounceJob(state, began):
                 daemon.announce_job(cast(State, state), began)
+            case messages.BeginCommand(attempt):
+                daemon.begin_command(attempt)
             case messages.Annotate(trial, notes):
                 daemon.annotate(trial, notes)
             case messages.RequestPass():

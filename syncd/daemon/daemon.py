@@ -24,6 +24,7 @@ from syncd.daemon import wiring
 from syncd.daemon.heart import Heart
 from syncd.daemon.hint import RowsHint
 from syncd.daemon.quiescence import wait_until_quiet
+from syncd.daemon.references import References
 from syncd.daemon.reporting.builder import ReportBuilder
 from syncd.daemon.reporting.health import Health
 from syncd.daemon.reporting.history import TrialHistory
@@ -32,6 +33,7 @@ from syncd.daemon.reporting.writer import ReportWriter
 from syncd.daemon.state import StateLock, leaving, state_directory, take_lock
 from syncd.daemon.vitals import Vitals, vitals_of
 from syncd.errors import UsageError
+from syncd.metrics import Attempt
 from syncd.snapshotter import SnapshotPipeline
 from syncd.snapshotter.loop import Flush
 from syncd.status import State, Status, Waiting
@@ -67,7 +69,10 @@ class Daemon:
         self._ours = ours = wiring.own_directories(state_dir, store)
         self._scanner, self._capturer = wiring.capture_for(settings, catalog, ours)
         self._scanner.on_change = self._on_change
-        self._metrics = wiring.metrics_for(settings, catalog, state_dir, self._experiment)
+        self._metrics = wiring.metrics_for(
+            settings, catalog, state_dir, self._experiment, self._store_error
+        )
+        self._references = References(self._metrics, self._capturer.kinds)
         self._snapshots: SnapshotPipeline | None = None
         if store:
             self._snapshots = SnapshotPipeline(
@@ -207,6 +212,9 @@ class Daemon:
 
     def announce_job(self, state: State, began: float) -> None:
         self._heart.announce_job(state, began)
+
+    def begin_command(self, attempt: Attempt) -> None:
+        self._metrics.begin_command(attempt)
 
     def note_ending(self, ending: Ending) -> None:
         self._capturer.endings.record(ending)
@@ -348,13 +356,16 @@ class Daemon:
         return not self._scanner.root.exclusions.reason(join(directory, name), is_directory=False)
 
     def _on_checkpoint(self, trial: str, path: str, step: int | None) -> None:
-        assert self._snapshots
-        url = f"syncd://{self._name(path)}::{self._snapshots.store.url}"
-        self._metrics.note_checkpoint(self._name(trial), self._name(path), url, step)
+        if self.settings.track and self._snapshots and (writer := self._snapshots.writer):
+            store = self._snapshots.store
+            self._references.note(store, writer.head, self._name(trial), self._name(path), step)
+
+    def _store_error(self) -> object:
+        return self._snapshots and self._snapshots.error
 
     def _link_runs(self) -> None:
-        for name, runs in self._metrics.status().items() if self._snapshots else ():
-            links = {f"run {run.tracker}": run.url for run in runs if run.url}
+        for name, runs in self._metrics.links().items() if self._snapshots else ():
+            links = {f"run {tracker}": url for tracker, url in runs.items()}
             if self._snapshots and links and links != self._links.get(name):
                 self._snapshots.annotate("" if self.settings.trial else name, links)
                 self._links[name] = links

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from syncd.capture.checkpoints.endings import Ending
 from syncd.daemon.vitals import Vitals
+from syncd.metrics.protocol import Attempt
 from syncd.status import Status
 
 
@@ -42,6 +43,12 @@ class AnnounceJob(_Message):
 
     state: str
     began: float
+
+
+class BeginCommand(_Message):
+    """Never answered either."""
+
+    attempt: Attempt
 
 
 class Annotate(_Message):
@@ -80,6 +87,7 @@ Order = (
     | TakeOver
     | Announce
     | AnnounceJob
+    | BeginCommand
     | Annotate
     | RequestPass
     | Hurry

@@ -18,6 +18,7 @@ from syncd.config.settings import Settings
 from syncd.daemon import messages
 from syncd.daemon.vitals import Vitals
 from syncd.errors import SyncdError, UsageError
+from syncd.metrics.protocol import Attempt
 from syncd.process import Child
 from syncd.status import State, Status
 
@@ -146,6 +147,9 @@ class DaemonProcess:
 
     def vitals(self) -> Vitals:
         return self._progress.vitals or Vitals()
+
+    def begin_command(self, attempt: Attempt) -> None:
+        self._order(messages.BeginCommand(attempt), subject=attempt.started)
 
     def note_ending(self, ending: Ending) -> None:
         self._order(messages.Ended(ending), subject=ending)

@@ -27,6 +27,7 @@ from syncd.errors import UsageError
 from syncd.metrics import Experiment, MetricsPipeline
 from syncd.metrics.readers import Catalog
 from syncd.metrics.readers.printed import PrintedCatalog
+from syncd.metrics.surroundings import Surroundings
 from syncd.store import Limits, Store
 
 
@@ -85,7 +86,11 @@ def capture_for(settings: Settings, catalog: Catalog, ours: list[Path]) -> tuple
 
 
 def metrics_for(
-    settings: Settings, catalog: Catalog, state_dir: Path, experiment: Callable[[], str | None]
+    settings: Settings,
+    catalog: Catalog,
+    state_dir: Path,
+    experiment: Callable[[], str | None],
+    store_error: Callable[[], object] = lambda: None,
 ) -> MetricsPipeline:
     """`experiment` gives the name that a store has recorded, once that is known."""
 
@@ -103,6 +108,15 @@ def metrics_for(
         single_run=settings.is_single_run,
         settle=settings.settle,
         timings=settings.timings,
+        surroundings=Surroundings(
+            settings.root,
+            state_dir,
+            store_error,
+            console=not settings.no_console,
+            system_metrics=not settings.no_system_metrics,
+            timings=settings.timings,
+        ),
+        guest_of=(settings.trial or "") if settings.trainer_tracks else None,
     )
 
 

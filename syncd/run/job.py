@@ -30,7 +30,7 @@ from syncd.process.spot import Notice, watch_for_notice
 from syncd.run import subreaper as subreaper
 from syncd.run.command import Command, fingerprint
 from syncd.run.output import Output
-from syncd.run.own_tracking import require_tracker, run_variables
+from syncd.run.own_tracking import attempt_of, require_tracker, run_variables
 from syncd.run.preparation import Attempt, Preparation
 from syncd.run.resumption import ResumeCheck
 from syncd.run.signals import ENDING, WARNING, Signal, Signals
@@ -75,7 +75,6 @@ class Job:
             if not settings.to:
                 remedy = "give --to STORE, or use `syncd run-id` alone"
                 raise UsageError("with --trainer-tracks there is nothing to sync", remedy)
-            options = {**options, "track": ()}
         if settings.nodes > 1 and not settings.to:
             remedy = "give --to STORE, or use syncd on one node alone"
             raise UsageError("with --nodes the ranks need a store to agree through", remedy)
@@ -213,6 +212,8 @@ class Job:
 
     def _begin(self, attempt: Attempt, trials: CommandTrials) -> ResumeCheck | None:
         self._daemon.announce_job("running", self._preparation.since_ns / 1e9)
+        if self._settings.track:
+            self._daemon.begin_command(attempt_of(attempt.number, self._arguments))
         for trial in trials.now():
             self._daemon.begin_attempt(trial)
         check = attempt.resume_from and self._preparation.resume_check(attempt.resume_from)
