@@ -28,7 +28,7 @@ from syncd.errors import UsageError
 from syncd.metrics.readers import Catalog, names
 from syncd.metrics.readers.huggingface import STATE_FILE
 from syncd.metrics.readers.values import flatten
-from syncd.store import Checkpoint, DamageError, File, NoSnapshotError, Snapshot, Store
+from syncd.store import Checkpoint, DamageError, File, NoSnapshotError, Snapshot, Store, kept
 from syncd.store.filesystem import url_of
 
 log = logging.getLogger(__name__)
@@ -78,6 +78,11 @@ class _Version:
     first: int
     last: int
 
+    files: Snapshot | None = None
+    """Only if its snapshots are pruned, and with them the logs of its time."""
+
+    is_inherited: bool = False
+
     @property
     def series(self) -> str:
         return paths.join(paths.parent_of(self.path), pattern_of(paths.name_of(self.path)))
@@ -123,7 +128,7 @@ def ranked(listed: Iterable[Listed], *, lowest: bool) -> list[Listed]:
 
 
 def _survey(store: Store, head: Snapshot) -> tuple[list[_Version], dict[str, list[str]]]:
-    """The versions, oldest first, and each trial's run links."""
+    """The versions, and each trial's run links."""
     versions: dict[tuple[str, str], _Version] = {}
     runs = {}
     for number in (info.id for info in store.snapshots() if info.id <= head.id):
@@ -139,6 +144,12 @@ def _survey(store: Store, head: Snapshot) -> tuple[list[_Version], dict[str, lis
             for path, checkpoint in trial.checkpoints.items():
                 new = _Version(name, path, checkpoint, number, number)
                 versions.setdefault((path, checkpoint.version), new).last = number
+    for old, files in kept.contents(head).items():
+        new = _Version(
+            old.trial, old.path, old.checkpoint, old.last, old.last, files, old.inherited
+        )
+        versions.setdefault((old.path, old.checkpoint.version), new)
+        runs.setdefault(old.trial, [])
     return [*versions.values()], runs
 
 
@@ -149,7 +160,9 @@ class _Scorer:
         self._head = head
         self._logs = logs
         self._siblings: dict[str, set[Position]] = defaultdict(set)
+        self._series: dict[str, list[_Version]] = defaultdict(list)
         for version in versions:
+            self._series[version.series].append(version)
             position = position_by_name(names.file_name(version.path), version.checkpoint.step)
             self._siblings[version.series].add(position)
 
@@ -180,7 +193,7 @@ class _Scorer:
 
     def _find(self, version: _Version) -> tuple[int | None, float | None]:
         """The trainer's step, and the metric there."""
-        then, step = self._snapshot(version.first), version.checkpoint.step
+        then, step = version.files or self._snapshot(version.first), version.checkpoint.step
         if then.lookup(f"{version.path}/{STATE_FILE}"):
             # Never the trial's logs: at the last step they may have the best model's evaluation.
             own = self._logs.read(then, version.path, STATE_FILE)
@@ -199,21 +212,22 @@ class _Scorer:
         self, version: _Version, logs: list[Series]
     ) -> tuple[int | None, float | None]:
         """The number in its name counts saves, and not steps."""
-        holder, name = self._snapshot(version.last), names.file_name(version.path)
+        holder, name = version.files or self._snapshot(version.last), names.file_name(version.path)
+        states = self._head if version.files else holder
         if result := marked_result(holder, version.path):
             numbers = {k: v for k, v in flatten(result).items() if isinstance(v, int | float)}
             self._logs.keys.update(numbers)
             step = result.get("training_iteration")
             value = numbers.get(key_shown_as(self._logs.metric, numbers) or "", math.nan)
             return step if isinstance(step, int) else None, value if math.isfinite(value) else None
-        logs.append(self._logs.of_ray_train(holder, paths.parent_of(version.path)))
+        logs.append(self._logs.of_ray_train(states, paths.parent_of(version.path)))
         points = [point for series in logs for point in series.points]
         named = [point for point in points if point.checkpoint == name]
         step = rllib_iteration(holder, version.path)
         if step is None and not named:
             experiment = paths.parent_of(paths.parent_of(version.path))
             inner = version.path[len(experiment) :].lstrip("/")
-            step = self._iterations(version.last, experiment).get(inner)
+            step = self._iterations(states.id, experiment).get(inner)
         point = agreed(named or [p for p in points if step is not None and p.step == step])
         return (point.step, point.value) if point else (step, None)
 
@@ -228,10 +242,20 @@ class _Scorer:
 
     def _logs_of_attempt(self, version: _Version, then: Snapshot) -> list[Series]:
         """A checkpoint in a folder like `version_1` goes with the logs in that folder alone."""
+        if version.files and self._may_have_started_over(version):
+            return []
         inner = version.path[len(version.trial) :].lstrip("/")
         attempts = (
             p for p in paths.ancestors(inner) if names.attempt_group(f"{names.file_name(p)}/")
         )
         folder = next(attempts, "")
-        logs = self._logs.of_trial(version.trial, then, self._head)
+        logs = self._logs.of_trial(version.trial, self._head if version.files else then, self._head)
         return [series for path, series in logs.items() if paths.is_under(path, folder)]
+
+    def _may_have_started_over(self, version: _Version) -> bool:
+        """Today's logs may then have another attempt's value at this version's step."""
+        own, series = version.checkpoint, self._series[version.series]
+        if own.step is None:
+            return any(other.is_inherited and other.last >= version.last for other in series)
+        later = (other.checkpoint for other in series if other.checkpoint.snapshot > own.snapshot)
+        return any(other.step is not None and other.step <= own.step for other in later)

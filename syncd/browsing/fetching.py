@@ -20,6 +20,7 @@ from syncd.snapshotter.stored import Stored
 from syncd.store import DamageError, Directory, Entry, File, Link, Snapshot, Store
 from syncd.store.entries import version_of
 from syncd.store.links import resolve
+from syncd.store.remains import unguarded
 from syncd.store.restore_plan import RestorePlan, compare
 from syncd.store.restorer import Restorer
 from syncd.store.restoring import _exclusively, _refusal
@@ -51,14 +52,14 @@ def fetch(
     progress: Progress = lambda done, total: None,
 ) -> Path:
     """Without a `directory` it goes to the cache. A directory's content lands in `directory`."""
-    snapshot = store.snapshot(number)
+    snapshot = store.what_is_left(number)
     if (
         number is None
         and not _leads_somewhere(snapshot, path)
         and (last := _last_to_hold(store, path))
     ):
         log.info("%s is no longer in the newest snapshot; taking it from %d", path, last)
-        snapshot = store.snapshot(last)
+        snapshot = store.what_is_left(last)
     entries, name = _choose(snapshot, path)
     try:
         if directory is None:
@@ -102,7 +103,7 @@ def _choose(snapshot: Snapshot, path: str) -> tuple[dict[str, Entry], str]:
     if isinstance(entry, Directory):
         return dict(_tree(snapshot, real, real, "", (real,))), ""
     # A checkpoint can be several files side by side, as TensorFlow's are.
-    stored = Stored(snapshot, "")
+    stored = Stored(unguarded(snapshot), "")
     files = (
         Lineage(Kinds(), stored).stored_entries(real) if stored.record_of(real) else {real: entry}
     )

@@ -15,7 +15,7 @@ from syncd.errors import UsageError
 from syncd.snapshotter.lineage import Lineage
 from syncd.snapshotter.stored import Stored
 from syncd.store import Change, Checkpoint, Entry, File, Link, Snapshot, Store, kept
-from syncd.store.remains import unguarded
+from syncd.store.remains import Remains, unguarded
 from syncd.store.rollback import commit_rollback, store_bytes
 
 
@@ -32,7 +32,8 @@ class RollbackResult:
 
 def to_snapshot(store: Store, number: int, top: str = "") -> RollbackResult:
     """Of all trials, or of those at and below `top`."""
-    source = store.snapshot(number)
+    if isinstance(source := store.what_is_left(number), Remains):
+        raise source.refusal("roll back to one of those with --checkpoint")
     if not source.lookup(top):
         raise UsageError(f"snapshot {number} has no {top}", "`syncd ls` shows what it has")
 

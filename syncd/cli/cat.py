@@ -28,7 +28,7 @@ def command(
     from syncd.store.links import resolve
 
     with Store(store) as opened:
-        source = opened.snapshot(snapshot_number(opened, snapshot, at))
+        source = opened.what_is_left(snapshot_number(opened, snapshot, at))
         with looking_in(source.id, path):
             file = source.open(resolve(source, path)[0])
         try:

@@ -43,7 +43,7 @@ def command(
         if not (opened := stores.top).experiment() and not (path or snapshot or at):
             _list_stores(stores, as_json)
             return
-        source = opened.snapshot(snapshot_number(opened, snapshot, at))
+        source = opened.what_is_left(snapshot_number(opened, snapshot, at))
         if not isinstance(entry := source.lookup(path), Link):
             with looking_in(source.id, path):
                 path, entry = resolve(source, path)

@@ -72,7 +72,7 @@ def command(
             _start_empty(directory, f"{opened.url} has no snapshots yet")
             return
         if top or exclude or latest_checkpoint or (if_exists and wanted):
-            source = opened.snapshot(number)
+            source = opened.what_is_left(number)
             if not (source.lookup(wanted) and isinstance(source.lookup(top), Directory)):
                 problem = f"snapshot {source.id} has no {wanted if path else f'trial {top}'}"
                 if not if_exists:

@@ -260,7 +260,7 @@ class Settings:
     )
     keep_best: str | None = _option(
         None,
-        "Also keep each trial's best checkpoint by this metric; add :min or :max to say which way.",
+        "Also keep each trial's best checkpoint by this metric, as in loss:min or acc:max, or off.",
         "METRIC",
         _text,
         panel=_RETENTION,

@@ -83,6 +83,7 @@ class Daemon:
                 state_dir,
                 self._working_time,
                 self._on_checkpoint,
+                wiring.rank_for(settings),
             )
         self._heart = Heart(settings, self._scanner, catalog, self._snapshots)
         self._health: Health | None = None

@@ -28,7 +28,9 @@ from syncd.metrics import Experiment, MetricsPipeline
 from syncd.metrics.readers import Catalog
 from syncd.metrics.readers.printed import PrintedCatalog
 from syncd.metrics.surroundings import Surroundings
+from syncd.snapshotter.pruner import Rank
 from syncd.store import Limits, Store
+from syncd.store.scores import Score
 
 
 def store_for(settings: Settings) -> Store | None:
@@ -43,6 +45,15 @@ def store_for(settings: Settings) -> Store | None:
 def open_store(settings: Settings) -> Store:
     assert settings.to
     return Store(settings.to, limits=Limits.within(settings.budget()))
+
+
+def rank_for(settings: Settings) -> Rank:
+    def rank(store: Store, metric: str) -> list[Score]:
+        from syncd.browsing import best  # only --keep-best needs it
+
+        return best.rank(store, metric, settings.metrics)
+
+    return rank
 
 
 def catalog_for(settings: Settings) -> Catalog:

@@ -64,7 +64,7 @@ def export(
 ) -> RestoreResult:
     """As `restore`, but what an earlier export wrote is replaced without `force`."""
     history, path = store._history, paths.normalize(path or "")
-    source = store.snapshot(snapshot)
+    source = store.what_is_left(snapshot)
     target = ExportTarget(url, history.limits)
     if target.url == store.url.rstrip("/"):
         raise UsageError(f"{target.url} is the store itself", "export to a URL of its own")
