@@ -39,6 +39,7 @@ _ITEM = re.compile(
     re.IGNORECASE,
 )
 _BAR = re.compile(r"\| *([0-9]{1,18})/[0-9]+ \[")
+_AFTER_AN_INNER_BAR = "\x1b[A"
 _LINE_END = re.compile(r"(\r+\n?|\n)")
 _IS_A_COUNTER = re.compile(rf"(?:.*/)?(?:{_COUNTERS})", re.IGNORECASE).fullmatch
 
@@ -98,10 +99,10 @@ class Parser:
                 line = ESCAPE.sub("", piece[:LONGEST_LINE])
                 if values := self._match(line):
                     rows.append(Row(values, now))
-                elif not self._is_auto:
+                elif not self._is_auto or piece.endswith(_AFTER_AN_INNER_BAR):
                     continue
                 elif bar := _BAR.search(line):
-                    rows += () if "\x1b[A" in piece else self._note_bar(int(bar[1]))  # an inner one
+                    rows += self._note_bar(int(bar[1]))
                 elif "\n" in end:
                     rows += self._guess(line, now)
                 elif line.isspace():

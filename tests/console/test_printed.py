@@ -8,6 +8,7 @@ import pytest
 from syncd import Store
 from syncd.config.settings import Settings
 from syncd.config.sources import gather
+from syncd.console.printed import Bar, Parser
 from syncd.console.transcript import ROWS, home_in_store
 from syncd.errors import UsageError
 from syncd.metrics.readers import ReadRequest
@@ -67,6 +68,14 @@ def test_hugging_faces_rows_get_the_count_of_its_bar(piece):
         (10, "loss"),
         (15, "eval_loss"),
     ]
+
+
+def test_a_bar_in_another_stream_gives_the_count_that_is_drawn_after_the_row():
+    parser = Parser(["auto"], Bar(), is_in_order=False)
+    parser.parse("|#| 40/99 [\n\r     \x1b[A\r")  # an evaluation's bar is wiped
+    assert not parser.parse("{'loss': 1.5}\n")
+    (row,) = parser.parse("|#| 41/99 [\r     \r|#| 42/99 [\r")
+    assert row.values == {"step": 42, "loss": 1.5}
 
 
 def test_an_epoch_with_fractions_is_no_step():
