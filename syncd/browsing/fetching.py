@@ -23,7 +23,7 @@ from syncd.store.links import resolve
 from syncd.store.remains import unguarded
 from syncd.store.restore_plan import RestorePlan, compare
 from syncd.store.restorer import Restorer
-from syncd.store.restoring import _exclusively, _refusal
+from syncd.store.restoring import exclusively, refusal
 
 log = logging.getLogger(__name__)
 
@@ -52,20 +52,13 @@ def fetch(
     progress: Progress = lambda done, total: None,
 ) -> Path:
     """Without a `directory` it goes to the cache. A directory's content lands in `directory`."""
-    snapshot = store.what_is_left(number)
-    if (
-        number is None
-        and not _leads_somewhere(snapshot, path)
-        and (last := _last_to_hold(store, path))
-    ):
-        log.info("%s is no longer in the newest snapshot; taking it from %d", path, last)
-        snapshot = store.what_is_left(last)
+    snapshot = holder_of(store, number, path)
     entries, name = _choose(snapshot, path)
     try:
         if directory is None:
             return _cached(snapshot, entries, progress) / name
         directory = Path(os.path.realpath(directory))
-        with _exclusively(directory):
+        with exclusively(directory):
             _write(snapshot, entries, directory, progress, force=force)
         return directory / name
     except OSError as error:
@@ -74,6 +67,19 @@ def fetch(
             f"cannot write {error.filename or directory or 'the cache'}: {error.strerror or error}",
             f"free some space, or {place}",
         ) from error
+
+
+def holder_of(store: Store, number: int | None, path: str) -> Snapshot:
+    """The snapshot that a URL means."""
+    snapshot = store.what_is_left(number)
+    if (
+        number is None
+        and not _leads_somewhere(snapshot, path)
+        and (last := _last_to_hold(store, path))
+    ):
+        log.info("%s is no longer in the newest snapshot; taking it from %d", path, last)
+        snapshot = store.what_is_left(last)
+    return snapshot
 
 
 def _leads_somewhere(snapshot: Snapshot, path: str) -> bool:
@@ -180,7 +186,7 @@ def _write(
             raise DamageError(f"snapshot {snapshot.id} has entries in {parent}, but no directory")
     compare(plan, target, pages.limits.concurrency)
     if plan.differing and not force:
-        raise _refusal(plan, target)
+        raise refusal(plan, target)
     Restorer(plan, target, pages.backend, pages.limits).run(progress)
 
 

@@ -333,6 +333,20 @@ class Settings:
     )
 
     max_restarts: int = _option(0, "Times to start a failed command again.", "N", _whole, **_OF_RUN)
+    resume: Literal["auto", "strict", "never"] = _option(
+        "auto",
+        "Refuse a store that another command line wrote (strict), or any that is used (never).",
+        "auto|strict|never",
+        _one_of("auto", "strict", "never"),
+        **_OF_RUN,
+    )
+    init_from: str | None = _option(
+        None,
+        "Another experiment's checkpoint, for SYNCD_INIT_FROM while there is none to resume from.",
+        "URL",
+        _text,
+        **_OF_RUN,
+    )
     resume_from: tuple[str, ...] = _list(
         "What SYNCD_RESUME_FROM names: the newest whole match.", "GLOB", **_OF_RUN
     )

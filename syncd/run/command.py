@@ -1,27 +1,16 @@
 """The training command's process, and the orphans that it leaves to us."""
 
 import contextlib
-import hashlib
 import os
 import signal
 import time
 from collections.abc import Mapping, Sequence
 
-from syncd.base.redaction import MASK, is_secret_name, redact
 from syncd.errors import UsageError
 from syncd.run import subreaper as subreaper
 from syncd.run.signals import Signal
 
 _SECONDS_TO_DIE = 0.05
-
-
-def fingerprint(arguments: Sequence[str]) -> str:
-    """Stands for a command line. Secrets are left out, since a hash gives a short one away."""
-    words = [
-        MASK if before.startswith("-") and "=" not in before and is_secret_name(before) else word
-        for before, word in zip(["", *arguments], map(redact, arguments), strict=False)
-    ]
-    return hashlib.blake2b(os.fsencode("\0".join(words)), digest_size=8).hexdigest()
 
 
 class Command:

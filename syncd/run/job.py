@@ -28,7 +28,8 @@ from syncd.daemon.watchman import Watchman
 from syncd.errors import SyncdError, UsageError
 from syncd.process.spot import Notice, watch_for_notice
 from syncd.run import subreaper as subreaper
-from syncd.run.command import Command, fingerprint
+from syncd.run.command import Command
+from syncd.run.fingerprint import fingerprints
 from syncd.run.output import Output
 from syncd.run.own_tracking import attempt_of, require_tracker, run_variables
 from syncd.run.preparation import Attempt, Preparation
@@ -83,7 +84,7 @@ class Job:
         self._daemon = DaemonProcess(settings.root, **options)
         self._watchman = Watchman(settings)
         _create(settings.root)
-        self._preparation = Preparation(self._daemon.settings, fingerprint(arguments))
+        self._preparation = Preparation(self._daemon.settings, fingerprints(arguments))
         self._output = Output(settings, self._preparation.state_dir)
         self._command: Command | None = None
         self._code = 0
@@ -186,6 +187,8 @@ class Job:
         resume_from = str(self._settings.root / point.target) if point else ""
         log.info("attempt %d, from %s", attempt.number, point.target if point else "no checkpoint")
         variables = {"SYNCD_ATTEMPT": str(attempt.number), "SYNCD_RESUME_FROM": resume_from}
+        # Always set, since a `syncd` inside the command would take it for its own --init-from.
+        variables["SYNCD_INIT_FROM"] = str(attempt.init_from or "")
         began_ns = time.time_ns()
         environment = self._environment | variables
         self._command = command = self._output.start(self._arguments, environment, attempt.number)
@@ -213,7 +216,9 @@ class Job:
     def _begin(self, attempt: Attempt, trials: CommandTrials) -> ResumeCheck | None:
         self._daemon.announce_job("running", self._preparation.since_ns / 1e9)
         if self._settings.track:
-            self._daemon.begin_command(attempt_of(attempt.number, self._arguments))
+            self._daemon.begin_command(
+                attempt_of(attempt.number, self._arguments, parent=self._preparation.parent)
+            )
         for trial in trials.now():
             self._daemon.begin_attempt(trial)
         check = attempt.resume_from and self._preparation.resume_check(attempt.resume_from)

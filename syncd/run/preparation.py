@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,6 +29,7 @@ from syncd.daemon.reporting.report import REPORT_FILE, Report
 from syncd.daemon.state import state_directory
 from syncd.errors import SyncdError, UsageError
 from syncd.run.inspection import Inspection
+from syncd.run.parent import fetch_parent
 from syncd.run.resumption import ResumeCheck, ResumePoint
 from syncd.run.trials import CommandTrials
 from syncd.snapshotter import writer_name
@@ -49,6 +50,7 @@ _BEAT_NS = 2_500_000_000
 class Attempt:
     number: int
     resume_from: ResumePoint | None
+    init_from: Path | None = None
 
 
 class DisplacedError(SyncdError):
@@ -57,7 +59,8 @@ class DisplacedError(SyncdError):
 
 
 class Preparation:
-    def __init__(self, settings: Settings, command: str) -> None:
+    def __init__(self, settings: Settings, commands: Sequence[str]) -> None:
+        """`commands` are the fingerprints of the command line. The first is stored."""
         self._settings = settings = replace(settings, poll=True)
         self.state_dir = state_directory(settings.root, settings.state)
         self._store, self._catalog = wiring.store_for(settings), wiring.catalog_for(settings)
@@ -70,7 +73,11 @@ class Preparation:
         """When this command line was first run on the job."""
         self._root = settings.root
         self._prefix = settings.trial or ""
-        self._command = command
+        self._commands = commands
+        self.parent = ""
+        """The URL of the checkpoint that the job began from, under --init-from."""
+        self._parents_copy: Path | None = None
+        self._has_begun = False
         self._rank, self._nodes = settings.node_rank, settings.nodes
         self._writer_name = writer_name(self._root, self._rank)
         self._undecided: set[str] = set()
@@ -78,7 +85,10 @@ class Preparation:
 
     def notes(self, attempt: int) -> dict[str, str]:
         # The ranks' command lines differ, if only in the rank.
-        of_the_job = {} if self._rank else {"command": self._command, "since": str(self.since_ns)}
+        of_the_job = (
+            {} if self._rank else {"command": self._commands[0], "since": str(self.since_ns)}
+        )
+        of_the_job |= {"parent": self.parent} if self.parent and not self._rank else {}
         return {_attempt_note(self._rank): str(attempt), **of_the_job}
 
     def trials(self) -> CommandTrials:
@@ -97,22 +107,26 @@ class Preparation:
         if not (store := self._store):
             self._prepare_console(self.experiment or "")
             self._tidy(None)
-            return Attempt(1, self._resume_point(None))
+            return self._attempt(1, None)
         writer = self._join(store)
         self.experiment = writer.experiment.name
         stored = Stored(writer.head, self._prefix)
+        if not self._has_begun:
+            self._check_right_to_resume(store, stored)
+        self._has_begun, self.parent = True, stored.trial("").notes.get("parent", "")
         self._prepare_console(writer.experiment.id)
         self._tidy(stored)
         self._restore(store, stored)
-        self._compare_commands(store, stored)
         number = self._next_attempt(stored)
+        if self._settings.init_from:  # first, so that the takeover records the parent
+            self._attempt(number, stored)
         latest = self._take_over(writer, stored, number)
         if latest.snapshot.id > stored.snapshot.id + 1:  # the old owner may have gone on till now
             self._tidy(latest)
             self._restore(store, latest)
         if self._settings.parse and self._settings.track and not self._rank:
             self._restore_printed_rows(store, latest)
-        return Attempt(number, self._resume_point(latest))
+        return self._attempt(number, latest)
 
     def after(self, failed: Attempt) -> Attempt:
         """Mend what a failed attempt left. The root has the job, so the store may be away."""
@@ -133,7 +147,19 @@ class Preparation:
             log.warning("going on with what is in the root: %s", error)
             if moved is None:
                 self._tidy(None)
-        return Attempt(failed.number + 1, self._resume_point(stored))
+        return self._attempt(failed.number + 1, stored)
+
+    def _attempt(self, number: int, stored: Stored | None) -> Attempt:
+        point = self._resume_point(stored)
+        if point or not self._settings.init_from:
+            return Attempt(number, point)
+        if not self._parents_copy:
+            fetched = fetch_parent(self._settings.init_from, self.parent, self._on_progress)
+            self.parent, self._parents_copy = fetched
+        return Attempt(number, None, self._parents_copy)
+
+    def _on_progress(self, done: int, total: int) -> None:
+        self.progress = done, total
 
     def _prepare_console(self, experiment_id: str) -> None:
         try:
@@ -169,11 +195,25 @@ class Preparation:
             log.info("waiting for %s", store.url)
         return joining.result()
 
-    def _compare_commands(self, store: Store, stored: Stored) -> None:
-        command, since = (stored.trial("").notes.get(key, "") for key in ("command", "since"))
-        if command == self._command and since.isdecimal():
+    def _check_right_to_resume(self, store: Store, stored: Stored) -> None:
+        """Before anything is changed, in the root or the store."""
+        notes, policy = stored.trial("").notes, self._settings.resume
+        command, since = notes.get("command", ""), notes.get("since", "")
+        if command in self._commands and since.isdecimal():
             self.since_ns = int(since)
-        elif command and stored.children("") and not self._rank:
+        if not stored.children(""):
+            return
+        remedy = "for a new training, give it a --to or --trial of its own"
+        # Another rank of this very start may have stored its first files already.
+        is_joining = self._nodes > 1 and self._next_attempt(stored) == 1 and self._is_new_to(stored)
+        if policy == "never" and not is_joining:
+            raise UsageError(f"{store.url} is not empty, and --resume is never", remedy)
+        if command and command not in self._commands and not self._rank:
+            if policy == "strict":
+                raise UsageError(
+                    f"another command line wrote {store.url}, and --resume is strict",
+                    f"{remedy}; to go on with the changed line, give --resume auto once",
+                )
             log.warning(
                 "RESUMING WHAT ANOTHER COMMAND LINE WROTE to %s; if this is a new training, "
                 "stop it and give it a --to or --trial of its own",
@@ -248,9 +288,6 @@ class Preparation:
                 and not os.path.lexists(self._root / path)
             )
 
-        def on_progress(done: int, total: int) -> None:
-            self.progress = done, total
-
         result = restore(
             store,
             self._root,
@@ -258,7 +295,7 @@ class Preparation:
             path=top,
             strip=True,
             select=select,
-            progress=on_progress,
+            progress=self._on_progress,
         )
         if result.files:
             written = f"{count(result.files, 'file')}, {format_size(result.size)}"

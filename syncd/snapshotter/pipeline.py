@@ -244,8 +244,8 @@ class SnapshotPipeline:
 
     def _enforce_the_budget(self) -> float:
         """On a thread of its own, since the trainer's disk must not wait for the store."""
-        self._bases.trim()
         is_holding = self._capturer.budget.enforce()
+        self._bases.trim()
         return _BUDGET_SECONDS if is_holding else 4 * _BUDGET_SECONDS
 
     def _prune_if_due(self) -> float:

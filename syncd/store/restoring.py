@@ -81,10 +81,10 @@ def restore(
             plan = choose(source, path, select, strip=strip)
             if target.exists():
                 plan.entries.pop("", None)  # its mode is the user's choice: it may be their home
-            with _exclusively(target):
+            with exclusively(target):
                 compare(plan, target, history.limits.concurrency)
                 if plan.differing and not force:
-                    raise _refusal(plan, target)
+                    raise refusal(plan, target)
                 restorer = Restorer(plan, target, history.backend, history.limits)
                 restorer.run(progress or (lambda done, total: None))
         except DamageError as error:
@@ -103,7 +103,7 @@ def restore(
     return RestoreResult(source.id, len(leaves) - skipped, size, skipped)
 
 
-def _refusal(plan: RestorePlan, target: Path) -> SyncdError:
+def refusal(plan: RestorePlan, target: Path) -> SyncdError:
     return SyncdError(
         f"{target} has files that differ from the snapshot's: {listed(sorted(plan.differing), 5)}",
         "restore to another directory, or overwrite them with --force",
@@ -111,7 +111,7 @@ def _refusal(plan: RestorePlan, target: Path) -> SyncdError:
 
 
 @contextlib.contextmanager
-def _exclusively(target: Path) -> Iterator[None]:
+def exclusively(target: Path) -> Iterator[None]:
     """Restores into one directory take turns, as when every rank of a job starts one."""
     target.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(target, os.O_RDONLY | os.O_DIRECTORY)

@@ -5,7 +5,7 @@ import pytest
 
 from syncd import Store
 from syncd.capture.exclusions import ASIDE
-from syncd.run.command import fingerprint
+from syncd.run.fingerprint import fingerprints
 from syncd.run.preparation import DisplacedError
 from tests.run import trainer
 from tests.run.node import Node
@@ -188,7 +188,7 @@ def test_a_restart_does_without_the_store(old):
 )
 def test_secrets_are_no_part_of_a_fingerprint(secret):
     def of(value, rate):
-        return fingerprint(["train", *secret.format(value).split(), "--lr", rate])
+        return fingerprints(["train", *secret.format(value).split(), "--lr", rate])
 
     assert of("first", "1") == of("second", "1") != of("first", "2")
 
