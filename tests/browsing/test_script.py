@@ -1,4 +1,4 @@
-"""The script in docs/reading.md that needs no syncd."""
+"""The script in docs/format.md that needs no syncd."""
 
 import re
 import subprocess
@@ -13,7 +13,7 @@ TESTS = Path(__file__).parents[1]
 
 
 def run_script(directory, *arguments):
-    page = (TESTS.parent / "docs/reading.md").read_text().partition("## Without syncd")[2]
+    page = (TESTS.parent / "docs/format.md").read_text().partition("## A reader")[2]
     (script,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert "import syncd" not in script
     assert "from syncd" not in script
@@ -26,6 +26,11 @@ def test_the_golden_store(tmp_path):
     golden = TESTS / "golden/format-1"
     assert run_script(tmp_path / "new", golden, ".") == contents(Store(golden).snapshot())
     assert run_script(tmp_path / "old", golden, "t/gone", 1) == {"t/gone": b"gone"}
+
+
+def test_the_golden_store_of_format_2(tmp_path):
+    golden = TESTS / "golden/format-2"
+    assert run_script(tmp_path / "out", golden, ".") == contents(Store(golden).snapshot())
 
 
 def test_a_store_of_today(writer, store, url, tmp_path):

@@ -3,9 +3,7 @@
 import contextlib
 import os
 import random
-import re
 import shutil
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +30,12 @@ from tests.store.helpers import contents, files_under, save
 
 REPOSITORY = Path(__file__).parents[2]
 GOLDEN = REPOSITORY / "tests/golden/format-1"
+GOLDEN_2 = GOLDEN.with_name("format-2")
+HASHES_2 = {
+    "t/log.csv": "e4d80b9a150c6d38",
+    "t/checkpoint-3/model.safetensors": "e6f96f3f53df9251",
+    "t/checkpoint-3/optimizer.pt": "f7b71a3b368618ca",
+}
 HEAD = "snapshots/000000000002"
 FILES = {
     "t/c/meta": b"{}",
@@ -64,13 +68,22 @@ def test_the_golden_store(golden):
     assert store.verify(data=True).sound == (1, 2, 3)
 
 
-@pytest.mark.parametrize("path", ["t/log.csv", "t/c/weights"])
-def test_the_reader_in_the_documentation(path):
-    (script,) = re.findall(
-        r"```python\n(.*?)```", (REPOSITORY / "docs/format.md").read_text(), re.DOTALL
-    )
-    assert "import syncd" not in script
-    assert subprocess.check_output([sys.executable, "-c", script, GOLDEN, path]) == FILES[path]
+def test_the_golden_store_of_format_2(url):
+    store = Store(shutil.copytree(GOLDEN_2, url))
+    assert (store.format_version(), store.retention().keep_checkpoints) == (2, 1)
+    head = store.snapshot()
+    assert {path: hash_of(data).hex()[:16] for path, data in contents(head).items()} == HASHES_2
+    extents = [e for path in HASHES_2 for e in head.lookup(path).content.extents]
+    assert {(e.width, bool(e.base)) for e in extents} == {
+        (0, False),
+        (2, True),
+        (4, True),
+        (4, False),
+    }
+    kept = store.what_is_left(2).open("t/checkpoint-2/model.safetensors").read()
+    assert hash_of(kept).hex()[:16] == "15b2e430664cff28"
+    assert save(store.writer("node-a"), {"t/more": b"x"}).created
+    assert store.verify(data=True).ok
 
 
 @pytest.mark.parametrize(
