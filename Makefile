@@ -34,7 +34,7 @@ lint: environment
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: environment .tools/bench/bin/minio
+bench: environment .tools/bench/bin/minio .tools/checkpoints
 	$(BIN)/python -m benchmarks --save
 
 bench-wandb: environment
@@ -43,6 +43,11 @@ bench-wandb: environment
 .tools/bench/bin/minio:
 	$(CONDA) create --yes --prefix $(CURDIR)/.tools/bench --channel conda-forge \
 		minio-server s5cmd rclone restic
+
+.tools/checkpoints: | $(ENVIRONMENTS)/torch/ready
+	rm -rf $@.new
+	HF_HUB_DISABLE_TELEMETRY=1 $(ENVIRONMENTS)/torch/bin/python benchmarks/train.py $@.new
+	mv $@.new $@
 
 # Real trainers, outside CI. DO is `kill`, `record` (which needs strace) or both.
 frameworks: environment $(addprefix $(ENVIRONMENTS)/,torch/ready tensorflow/ready jax/ready)
