@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from typing import NoReturn, cast
 
+import msgspec
+
 from syncd.base.log_output import start_logging
 from syncd.base.threads import repeat, spawn
 from syncd.base.timing import Deadline
@@ -20,6 +22,7 @@ from syncd.daemon.daemon import Daemon
 from syncd.daemon.state import leaving
 from syncd.daemon.watchman import Watchman
 from syncd.errors import SyncdError, UsageError
+from syncd.metrics import Attempt
 from syncd.process import Parent
 from syncd.status import State, Status
 
@@ -86,7 +89,7 @@ class Servant:
             case messages.AnnounceJob(state, began):
                 daemon.announce_job(cast(State, state), began)
             case messages.BeginCommand(attempt):
-                daemon.begin_command(attempt)
+                daemon.begin_command(msgspec.convert(attempt, Attempt))
             case messages.Annotate(trial, notes):
                 daemon.annotate(trial, notes)
             case messages.RequestPass():

@@ -10,7 +10,6 @@ from msgspec import Struct
 
 from syncd.capture.checkpoints.endings import Ending
 from syncd.daemon.vitals import Vitals
-from syncd.metrics.protocol import Attempt
 from syncd.status import Status
 
 
@@ -48,7 +47,8 @@ class AnnounceJob(_Message):
 class BeginCommand(_Message):
     """Never answered either."""
 
-    attempt: Attempt
+    attempt: Any
+    """The metrics' `Attempt`, which a supervisor is to be spared importing."""
 
 
 class Annotate(_Message):

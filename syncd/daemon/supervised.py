@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Hashable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
@@ -18,9 +18,11 @@ from syncd.config.settings import Settings
 from syncd.daemon import messages
 from syncd.daemon.vitals import Vitals
 from syncd.errors import SyncdError, UsageError
-from syncd.metrics.protocol import Attempt
 from syncd.process import Child
 from syncd.status import State, Status
+
+if TYPE_CHECKING:
+    from syncd.metrics.protocol import Attempt
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +150,7 @@ class DaemonProcess:
     def vitals(self) -> Vitals:
         return self._progress.vitals or Vitals()
 
-    def begin_command(self, attempt: Attempt) -> None:
+    def begin_command(self, attempt: "Attempt") -> None:
         self._order(messages.BeginCommand(attempt), subject=attempt.started)
 
     def note_ending(self, ending: Ending) -> None:
