@@ -23,7 +23,9 @@ from syncd.metrics.media import Spool
 from syncd.metrics.protocol import Checkpoint, Details
 from syncd.metrics.readers import Catalog, Description, Source, Sources, describe, names
 from syncd.metrics.readers.offline import COUNTED
+from syncd.metrics.readers.printed import PrintedCatalog
 from syncd.metrics.readers.protocol import Batch, Record
+from syncd.metrics.readers.saved_settings import saved_settings
 from syncd.metrics.records import Bookmark, TrialState
 from syncd.metrics.trial_journal import TrialJournal, TrialJournals
 from syncd.status import State
@@ -115,6 +117,9 @@ class Tailer:
         except _OtherTrialError:
             return 0.0
         description = describe(trial, trial_journal.record.source)
+        if isinstance(self._options.catalog, PrintedCatalog):  # other runs keep their fingerprints
+            config = {**saved_settings(trial), **description.config}
+            description = dataclasses.replace(description, config=config)
         if trial_journal.record.rows > rows and not (self._announced or description.announced):
             trial_journal.change(announced=None)  # an earlier process said that, of earlier rows
         trial_journal.change(
