@@ -2,6 +2,10 @@
 
 The trainer does a fixed amount of work and prints a line, again and again, and times its own loop.
 It runs bare and under `syncd run` in turn, with its output in a file, a pipe or a terminal.
+
+That needs an idle machine. With `--busy` one trainer under `syncd run` takes turns of 2,000 lines
+through the relay and past it, and leaves out its waits for a core. That shows what the relay costs
+the trainer's writes, but not what syncd's processes take from the machine.
 """
 
 import argparse
@@ -11,34 +15,35 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from tests.support.waiting import installed
 
-RATE = 100_000
+KINDS = ("file", "unbuffered-file", "pipe", "terminal")
 TRAINER = """
-import sys, time
-lines, work, result = int(sys.argv[1]), range(int(sys.argv[2])), sys.argv[3]
+import os, sys, time
+result, (lines, work, bare) = sys.argv[1], map(int, sys.argv[2:])
+def clock():
+    waited = int(open("/proc/self/schedstat").read().split()[1]) / 1e9 if bare else 0
+    return time.perf_counter() - waited
+outputs, totals, work = [os.dup(1), bare or os.dup(1)], [0, 0], range(work)
 time.sleep(0.3)
-started = time.perf_counter()
-for step in range(lines):
-    sum(work)
-    print(f"step={step} loss={1 / (step + 1):.6f} lr=0.0003 tokens/s=51234")
-sys.stdout.flush()
-open(result, "w").write(str(time.perf_counter() - started))
+for turn in range(lines // 2000):
+    os.dup2(outputs[turn % 2], 1)
+    started = clock()
+    for step in range(2000):
+        sum(work)
+        print(f"step={step} loss={1 / (step + 1):.6f} lr=0.0003 tokens/s=51234")
+    sys.stdout.flush()
+    totals[turn % 2] += clock() - started
+open(result, "w").write("%f %f" % tuple(totals))
 """
 
 
-def seconds(kind, lines, work, *, options=None):
-    """Of the trainer's loop. With `options` it runs under `syncd run`."""
+def train(kind, lines, work, *, is_synced, is_busy):
+    """The seconds of the even turns, and of the odd ones, which `is_busy` sends past the relay."""
     with tempfile.TemporaryDirectory(prefix="syncd-bench-") as directory:
         place = Path(directory)
-        flags = ["-u"] if "unbuffered" in kind else []
-        command = [sys.executable, *flags, "-c", TRAINER, str(lines), str(work), place / "result"]
-        if options is not None:
-            places = [place / "root", "--to", place / "store", "--state", place / "state"]
-            command = [installed("syncd"), "run", *places, *options, "--", *command]
         if "file" in kind:
             reader, output = None, os.open(place / "output", os.O_WRONLY | os.O_CREAT)
         else:
@@ -46,41 +51,55 @@ def seconds(kind, lines, work, *, options=None):
             quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
             reader = subprocess.Popen(["cat"], stdin=source, **quiet)
             os.close(source)
-        env = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
-        subprocess.run(command, stdout=output, stderr=output, env=env, check=True)
+        numbers = map(str, (lines, work, output if is_busy else 0))
+        command = [sys.executable, "-c", TRAINER, place / "result", *numbers]
+        if is_synced:
+            places = [place / "root", "--to", place / "store", "--state", place / "state"]
+            command = [installed("syncd"), "run", *places, "--interval", "1", "--", *command]
+        env = {**os.environ, "PYTHONUNBUFFERED": "1" if "unbuffered" in kind else ""}
+        subprocess.run(
+            command, stdout=output, stderr=output, env=env, pass_fds=[output], check=True
+        )
         os.close(output)
         if reader:
             reader.wait()
-        return float((place / "result").read_text())
+        return [*map(float, (place / "result").read_text().split())]
 
 
-def work_for_the_rate(kind):
-    idle, busy = (min(seconds(kind, 20_000, n) for _ in range(2)) / 20_000 for n in (0, 1000))
-    return max(0, round(1000 * (1 / RATE - idle) / (busy - idle)))
+def measure(kind, lines, repeats, is_busy):
+    """For each repeat, the seconds for `lines` with syncd and without."""
+
+    def bare(lines, work):
+        return sum(train(kind, lines, work, is_synced=False, is_busy=is_busy))
+
+    idle, working = (bare(20_000, work) / 20_000 for work in (0, 1000))
+    work = max(0, round(1000 * (1 / 100_000 - idle) / (working - idle)))
+    if is_busy:
+        return [train(kind, 2 * lines, work, is_synced=True, is_busy=True) for _ in range(repeats)]
+    return [
+        (sum(train(kind, lines, work, is_synced=True, is_busy=False)), bare(lines, work))
+        for _ in range(repeats)
+    ]
 
 
 def main():
-    kinds = ("file", "unbuffered-file", "pipe", "terminal")
     parser = argparse.ArgumentParser(prog="python -m benchmarks.console", description=__doc__)
-    parser.add_argument("--output", action="append", choices=kinds)
-    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--output", action="append", choices=KINDS)
+    parser.add_argument("--seconds", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=5)
-    arguments, started = parser.parse_args(), time.monotonic()
-    lines = int(arguments.seconds * RATE)
-    for kind in arguments.output or kinds:
-        work = work_for_the_rate(kind)
-        pairs = [
-            (seconds(kind, lines, work), seconds(kind, lines, work, options=["--interval", "1"]))
-            for _ in range(arguments.repeats)
-        ]
-        rate = lines / statistics.median(bare for bare, _ in pairs)
-        losses = sorted(100 * (under / bare - 1) for bare, under in pairs)
+    parser.add_argument("--busy", action="store_true", help="for a machine that is not idle")
+    options = parser.parse_args()
+    lines = options.seconds * 100_000
+    for kind in options.output or KINDS:
+        pairs = measure(kind, lines, options.repeats, options.busy)
+        rate = lines / statistics.median(bare for _, bare in pairs)
+        losses = sorted(100 * (synced / bare - 1) for synced, bare in pairs)
         print(
             f"{kind:<16} {rate:8,.0f} lines a second bare, slowed by "
-            f"{statistics.median(losses):+.1f}% ({losses[0]:+.1f} to {losses[-1]:+.1f})",
+            f"{statistics.median(losses):+.1f}% ({losses[0]:+.1f} to {losses[-1]:+.1f}), "
+            f"at a load of {os.getloadavg()[0]:.0f}",
             flush=True,
         )
-    print(f"took {time.monotonic() - started:.0f} s, at a load of {os.getloadavg()[0]:.1f}")
 
 
 if __name__ == "__main__":

@@ -109,13 +109,17 @@ class Parser:
                     self._bar.is_cleared = True
         return rows
 
-    def overdue(self, *, is_last: bool = False) -> list[Row]:
-        """The rows that have waited long enough for their bar."""
+    def overdue(self, unfinished: Sequence[bytes] = (), *, is_last: bool = False) -> list[Row]:
+        """The rows that have waited long enough for their bar. Nothing ends one until it moves."""
         bar = self._bar
         if not bar.waiting or not (
             is_last or time.time() - bar.waiting[0].time > _SECONDS_FOR_A_BAR
         ):
             return []
+        for text in (line.decode(errors="replace") for line in unfinished):
+            if (drawn := _BAR.search(text)) and not text.endswith(_AFTER_AN_INNER_BAR):
+                row = bar.waiting[-1]
+                bar.waiting[-1] = Row({**row.values, "step": int(drawn[1])}, row.time)
         rows, bar.waiting, bar.is_cleared = bar.waiting, [], False
         return rows
 

@@ -107,7 +107,7 @@ class RowScribe:
         self._fail("the command prints faster than --parse reads, so rows are lost; print less")
 
     def tick(self) -> None:
-        self._write(self._parser.overdue())
+        self._write(self._parser.overdue(self._unfinished))
 
     def finish(self) -> bool:
         """Tells whether every row was kept."""

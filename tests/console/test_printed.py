@@ -76,6 +76,9 @@ def test_a_bar_in_another_stream_gives_the_count_that_is_drawn_after_the_row():
     assert not parser.parse("{'loss': 1.5}\n")
     (row,) = parser.parse("|#| 41/99 [\r     \r|#| 42/99 [\r")
     assert row.values == {"step": 42, "loss": 1.5}
+    parser.parse("{'loss': 2.5}\n")
+    (row,) = parser.overdue([b"", b"|#| 45/99 ["], is_last=True)  # a bar that has not moved since
+    assert row.values["step"] == 45
 
 
 def test_an_epoch_with_fractions_is_no_step():
