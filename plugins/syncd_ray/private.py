@@ -158,6 +158,11 @@ class Controller:
         """With `wait`, until the state is copied to the storage."""
         self._controller.checkpoint(force=True, wait=wait)
 
+    def note_change(self, trial: Any) -> None:
+        """Or the next state would have the trial as it was."""
+        trial.run_metadata.invalidate_cache()
+        self._controller._mark_trial_to_checkpoint(trial)
+
     def wait_for_copy(self) -> None:
         """Ray copies its logs in the background, and each is empty for a moment."""
         self._controller._storage.syncer.wait()

@@ -1,6 +1,7 @@
 """Decides which saves are sent, committed, kept and removed. It makes no request of its own."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -45,8 +46,8 @@ class CheckpointRegistry:
     def __init__(self, keep_local: int, publish: Callable[[str, Whereabouts | None], None]) -> None:
         self.tick = itertools.count(1).__next__
         self.pending: dict[Save, None] = {}
-        self.gone_at: dict[str, int] = {}
-        """When a path was lost or dropped."""
+        self.gone_at: dict[str, float] = {}
+        """When a path was dropped. Infinity if it was lost, since Ray hears of that only later."""
 
         self.to_erase: dict[str, str] = {}
         """Paths that must leave the store, with their trials."""
@@ -184,6 +185,8 @@ class CheckpointRegistry:
         lost = {save: part for save in self.pending for part in self.unsent(save) if is_lost(part)}
         for save in lost:
             self._drop(save)
+            if not self.current(save.path):
+                self.gone_at[save.path] = math.inf
         return [(save, part) for save, part in lost.items() if save.deleted_at is None]
 
     def evict(self, node: str, keep: int) -> None:

@@ -9,7 +9,7 @@ from ray.tune.experiment import Trial
 
 from syncd.base import Deadline
 from syncd.errors import UsageError
-from syncd_ray import markers
+from syncd_ray import markers, private
 from syncd_ray.cluster.driver_state import driver_state_of
 from syncd_ray.cluster.fallback import Fallback
 from syncd_ray.cluster.pace import Pace
@@ -37,6 +37,7 @@ class ClusterSweep(Sweep):
         self._fallbacks: dict[str, Fallback] = {}
         self._saving: dict[str, Trial] = {}
         self._losses_seen = 0
+        self._controller = private.Controller.running()
         # The trials' working directories are on their own nodes.
         super().__init__(dataclasses.replace(options, working_dirs=False), trials)
 
@@ -103,7 +104,7 @@ class ClusterSweep(Sweep):
         for trial in self._trials:
             with self.guard("take a lost checkpoint back from Ray"):
                 if self._fallback(trial).repair():
-                    trial.run_metadata.invalidate_cache()
+                    self._controller.note_change(trial)
 
     def _fallback(self, trial: Trial) -> Fallback:
         if trial.trial_id not in self._fallbacks:

@@ -130,6 +130,15 @@ def test_a_lost_shard_leaves_the_last_checkpoint_and_its_state(driver):
     assert "2a" in driver.registry.orders()["a"].remove
 
 
+def test_a_state_that_ray_writes_before_it_hears_of_a_loss_is_not_stored(driver):
+    driver.save("1")
+    driver.registry.lose(lambda _: True)
+    driver.list_only("1")
+    assert driver.step() == ([], None)
+    driver.list_only()
+    assert driver.step() == ([], [])
+
+
 def test_a_part_that_is_staged_outlives_its_node(driver):
     driver.save("1")
     driver.upload_one()
