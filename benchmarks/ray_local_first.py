@@ -27,21 +27,22 @@ _SLICE = 256 * 1024
 
 
 @contextlib.contextmanager
-def capped(port, rate):
+def capped(port, rate, on_sent=lambda _: None):
     """Gives a port that leads to `port`, with `rate` bytes a second for all uploads together."""
     lock, free_at = threading.Lock(), 0.0
 
-    def take_turn(size):
+    def take_turn(data):
         nonlocal free_at
+        on_sent(data)
         with lock:
             # The slack makes up for late wake-ups, which would lower the rate.
-            free_at = due = max(free_at, time.monotonic() - 0.05) + size / rate
+            free_at = due = max(free_at, time.monotonic() - 0.05) + len(data) / rate
         time.sleep(max(0, due - time.monotonic()))
 
     def pump(source, target, wait):
         with contextlib.suppress(OSError):
             while data := source.recv(_SLICE):
-                wait(len(data))
+                wait(data)
                 target.sendall(data)
             target.shutdown(socket.SHUT_WR)
 

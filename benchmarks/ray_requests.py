@@ -8,22 +8,26 @@ second, and its checkpoints have as many files as those of RLlib's PPO.
 
 import argparse
 import contextlib
+import math
 import os
+import re
 import tempfile
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from ray import tune
 
 import syncd_ray
 import tests.conftest  # noqa: F401 - turns telemetry off
 from benchmarks.lab import BUCKET, open_lab
-from tests.support.proxy import FaultProxy
+from benchmarks.ray_local_first import capped
 from tests.support.ray import running_ray
 
 CHOICES = ("s3", "to", "local_first")
 _FILES, _FILE_BYTES = 24, 32 << 10
-_WARM_UP_SECONDS = 20
+_WARM_UP_SECONDS = 45  # in which an agent starts, also on a busy machine
+_REQUEST = re.compile(rb"^[A-Z]+ /\S* HTTP/1\.1")
 
 
 class Trial(tune.Trainable):
@@ -51,14 +55,14 @@ class Window(tune.Callback):
             trial.stopping_criterion = {"training_iteration": 0}
 
 
-def measure(choice, directory, proxy, options):
-    store, window = f"s3://{BUCKET}/{choice}", Window(proxy.requests, options.minutes)
+def measure(choice, directory, endpoint, requests, options):
+    store, window = f"s3://{BUCKET}/{choice}", Window(requests, options.minutes)
     storage = {
         "storage_path": str(directory),
         "callbacks": [syncd_ray.SyncdCallback(store), window],
     }
     if choice == "s3":
-        query = f"scheme=http&region=us-east-1&endpoint_override={proxy.url.partition('//')[2]}"
+        query = f"scheme=http&region=us-east-1&endpoint_override={endpoint}"
         storage = {"storage_path": f"{store}?{query}", "callbacks": [window]}
     elif choice == "local_first":
         filesystem = syncd_ray.local_first(store, directory)
@@ -68,12 +72,12 @@ def measure(choice, directory, proxy, options):
     (result,) = tune.Tuner(Trial, run_config=config).fit()
     if result.error:
         raise result.error
-    return proxy.requests[slice(*window.counts[:2])]
+    return requests[slice(*window.counts[:2])]
 
 
 def is_a_read(request):
     """Of an object. Lists cost as much as writes."""
-    return request.method == "HEAD" or (request.method == "GET" and "list-type" not in request.path)
+    return request.startswith((b"HEAD", b"GET")) and b"list-type" not in request
 
 
 def main():
@@ -85,15 +89,17 @@ def main():
     with contextlib.ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="syncd-bench-")))
         lab = stack.enter_context(open_lab(directory))
-        proxy = stack.enter_context(FaultProxy(lab.endpoint))
+        sent, port = [], urlsplit(lab.endpoint).port
+        relay = capped(port, math.inf, lambda data: sent.extend(_REQUEST.findall(data)))
+        endpoint = f"127.0.0.1:{stack.enter_context(relay)}"
         os.environ.update(
             {name: value for name, value in lab.environment.items() if name.startswith("AWS_")},
-            AWS_ENDPOINT_URL=proxy.url,
+            AWS_ENDPOINT_URL=f"http://{endpoint}",
             XDG_STATE_HOME=str(directory / "state"),
         )
         stack.enter_context(running_ray())
         for choice in options.choices:
-            requests = measure(choice, directory / "disk", proxy, options)
+            requests = measure(choice, directory / "disk", endpoint, sent, options)
             reads = sum(map(is_a_read, requests))
             print(
                 f"{choice:<12} {(len(requests) - reads) / options.minutes:.0f} writes, lists and"
