@@ -25,7 +25,7 @@ from syncd.snapshotter.stored import Stored
 from syncd.status import State
 from syncd.store import File, NoSnapshotError, Snapshot, Store, TrialRecord
 from syncd.store.filesystem import url_of
-from syncd.store.heartbeats import Heard, Heartbeats, Pulse
+from syncd.store.heartbeats import Heard, Heartbeat, Heartbeats, Pulse
 from syncd.store.records import Summary
 
 TrialState = State | Literal["silent", "unknown"]
@@ -279,13 +279,7 @@ class _Watcher:
             node=_node_of(beat.writer),
             heartbeat_age=max(0, now - heard_at),
             idle=max(0, now - lead - moved) if moved else None,
-            at_risk=Risk(
-                waiting=pulse.waiting * is_current,
-                waiting_size=pulse.waiting_size * is_current,
-                is_all=is_current
-                and beat.every is None
-                and not (beat.has_problems or pulse.waiting),
-            ),
+            at_risk=_left_behind(name, record, beat, heard, moved, is_current=is_current),
         )
         return _Sighting(trial, logs, save, now - lead)
 
@@ -308,6 +302,35 @@ def _last_word(
             is_ours = any(owner.writer == each.beat.writer for owner in record.owners.values())
             return (each, Pulse("running")) if is_ours and each.beat.every else None
     return None
+
+
+def _left_behind(
+    name: str,
+    record: TrialRecord,
+    main: Heartbeat,
+    heard: Iterable[Heard],
+    moved: float,
+    *,
+    is_current: bool,
+) -> Risk:
+    """Each rank speaks only for the files on its own node."""
+    latest = {each.beat.writer: each.beat for each in sorted(heard, key=lambda each: each.time)}
+    others = [latest.get(o.writer) for r, o in record.owners.items() if r != rank_of(main.writer)]
+    beats = [main if is_current else None, *others]
+    pulses = [
+        beat.trials.get(name, Pulse())
+        for beat in beats
+        if beat is main or (beat and moved <= beat.time + _SECONDS_OF_DOUBT)
+    ]
+    return Risk(
+        waiting=sum(pulse.waiting for pulse in pulses),
+        waiting_size=sum(pulse.waiting_size for pulse in pulses),
+        is_all=all(beat and _has_left_nothing(beat, name) for beat in beats),
+    )
+
+
+def _has_left_nothing(beat: Heartbeat, name: str) -> bool:
+    return beat.every is None and not (beat.has_problems or beat.trials.get(name, Pulse()).waiting)
 
 
 def _is_a_mere_folder(sighting: _Sighting, seen: list[_Sighting]) -> bool:

@@ -14,6 +14,7 @@ from syncd.browsing.stores import Stores
 from syncd.cli._fleet_view import render
 from syncd.cli._terminal import width_of
 from syncd.metrics.readers.tfrecord import checksum
+from syncd.snapshotter.ranks import with_rank
 from syncd.store import Change, Checkpoint, File, Limits, Store
 from syncd.store.backends.local import LocalBackend
 from syncd.store.heartbeats import Heartbeat, Heartbeats, Pulse
@@ -338,3 +339,23 @@ def test_the_clock_is_the_buckets(request, monkeypatch, cloud):
         monkeypatch.setattr(f"syncd.store.backends.{module}.time", ahead)
     assert (trial := only(url)).state == "running"
     assert trial.heartbeat_age < MINUTE
+
+
+@pytest.mark.parametrize(
+    ("pulse", "every", "risk"),
+    [
+        (Pulse("finished"), None, (0, True)),
+        (Pulse("finished", waiting=2), None, (2, False)),
+        (Pulse("running"), 300, (0, False)),
+        (None, None, (0, False)),
+    ],
+)
+def test_rank_0_does_not_vouch_for_the_other_ranks(store, url, pulse, every, risk):
+    first, second = store.writer("a"), store.writer(with_rank("b", 1))
+    train(first, age=5)
+    second.commit([change(second, "t", {"shard": "w"}, rank=1)])
+    beat(store, first, {"t": Pulse("finished")}, every=None)
+    if pulse:
+        beat(store, second, {"t": pulse}, every=every)
+    at_risk = only(url).at_risk
+    assert (at_risk.waiting, at_risk.is_all) == risk
