@@ -41,6 +41,9 @@ def command(
     now: Annotated[
         bool, typer.Option("--now", help="Free the bytes at once. A running restore may fail.")
     ] = False,
+    remember: Annotated[
+        bool, typer.Option("--remember", help="Have later prunes go by these options too.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -51,8 +54,9 @@ def command(
     def prune(opened: "Store", *, is_one_of_many: bool) -> "PruneResult":
         remembered = opened.retention()
         retention = retention_of(options, remembered, yields=is_one_of_many)
-        if retention.keep_best != remembered.keep_best and not dry_run:
-            opened.remember(replace(remembered, keep_best=retention.keep_best))
+        lasting = retention if remember else replace(remembered, keep_best=retention.keep_best)
+        if lasting != remembered and not dry_run:
+            opened.remember(lasting)
         result = opened.prune(retention, dry_run, now=now, rank=ranker_of(opened))
         if result.warning:
             log.warning("%s: %s", opened.url, result.warning)

@@ -1,5 +1,6 @@
 """When the daemon prunes: while it makes snapshots, when something falls due, and at its end."""
 
+import contextlib
 import logging
 import math
 import random
@@ -13,6 +14,7 @@ from syncd.config.settings import Settings
 from syncd.config.units import format_size
 from syncd.errors import SyncdError
 from syncd.store import DamageError, PruneResult, Retention, Store, Writer
+from syncd.store.policy import with_defaults_from
 from syncd.store.retention import HOUR
 from syncd.store.scores import Score
 from syncd.store.usage import stored_bytes
@@ -105,7 +107,10 @@ class Pruner:
             if is_young:
                 self.warning, self._has_failed = None, False
                 return None
-            result = store.prune(self._retention, unless_within=unless_within, rank=rank)
+            retention = self._retention_in(store)
+            # A prune commits too, and in a store for one writer it would overwrite ours.
+            with contextlib.nullcontext() if writer.takes_several_writers else writer._committing:
+                result = store.prune(retention, unless_within=unless_within, rank=rank)
         except Exception as error:  # noqa: BLE001 - whatever it is, status must show it
             self._fail(error)
             return None
@@ -116,8 +121,17 @@ class Pruner:
 
     def _remember(self, store: Store) -> None:
         if not self._is_remembered and not (self._is_new and self._retention == Retention()):
-            store.remember(self._retention)
+            store.remember(retention := self._retention_in(store))
+            if retention != self._retention:
+                log.info(
+                    "the store keeps more than the default, as it was once told to; "
+                    "`syncd prune --remember` with --keep options changes that"
+                )
         self._is_remembered = True
+
+    def _retention_in(self, store: Store) -> Retention:
+        """Asked each time, since another node may have been given more to keep."""
+        return with_defaults_from(store.retention(), self._retention)
 
     def _fail(self, error: Exception) -> None:
         cause = str(error) if isinstance(error, SyncdError) else repr(error)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from syncd.base import paths
@@ -13,6 +13,8 @@ from syncd.store.draft import Draft
 from syncd.store.entries import Directory, Extent, File, with_bases
 from syncd.store.errors import NoSnapshotError
 from syncd.store.history import History, object_name
+from syncd.store.prune_plan import pins
+from syncd.store.records import Retired
 from syncd.store.repack import Repacker
 from syncd.store.snapshot import Snapshot
 
@@ -43,6 +45,8 @@ def forget(history: History, tops: Sequence[str], *, purge: bool) -> ForgetResul
         unknown = [top for top in unknown if not older.lookup(top)]
     for files in kept.contents(head).values() if unknown else ():
         unknown = [top for top in unknown if not files.lookup(top)]
+    # A pinned snapshot holds its own files. A pin of a pruned one has only the records.
+    pinned = set() if purge else pins(history.backend) - history.listing().keys()
     sizes: list[int] = []
     were_kept: list[Snapshot] = []
 
@@ -51,10 +55,14 @@ def forget(history: History, tops: Sequence[str], *, purge: bool) -> ForgetResul
         entries = {path: entry for top in tops for path, entry in draft.subtree(top)}
         leaves = (entry for entry in entries.values() if not isinstance(entry, Directory))
         sizes[:] = (entry.size if isinstance(entry, File) else 0 for entry in leaves)
-        _remove(draft, tops)
-        kept.forget(draft, tops, purge=purge)
+        _remove(draft, tops, pinned)
+        kept.forget(draft, tops, purge=purge, pinned=pinned)
         for summary in draft.parent.chain().values():  # or retention would keep what is to go
-            retired = (old for old in summary.retired if not _is_within(old.path, tops))
+            retired = (
+                old
+                for old in summary.retired
+                if not _is_within(old.path, tops) or _is_pinned(old, summary.id, pinned)
+            )
             draft.amend_chain(replace(summary, retired=tuple(retired)))
         draft.purges += purge
 
@@ -77,13 +85,18 @@ def forget(history: History, tops: Sequence[str], *, purge: bool) -> ForgetResul
     return replace(result, rewritten=(*purged.rewritten,), copies=(*sorted(purged.copies()),))
 
 
-def _remove(draft: Draft, tops: Sequence[str]) -> None:
+def _remove(draft: Draft, tops: Sequence[str], pinned: Collection[int] = ()) -> None:
     for top in tops:
         draft.delete(top)
+    draft.review_checkpoints()
+    draft.retired = [old for old in draft.retired if _is_pinned(old, draft.parent.id, pinned)]
+    for top in tops:
         for name in (top, *draft.trials(below=top)):
             draft.set_trial(name, None)
-    draft.review_checkpoints()
-    draft.retired.clear()
+
+
+def _is_pinned(old: Retired, last: int, pinned: Collection[int]) -> bool:
+    return any(old.checkpoint.snapshot <= pin <= last for pin in pinned)
 
 
 def _is_within(path: str, tops: Sequence[str]) -> bool:

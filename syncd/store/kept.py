@@ -6,7 +6,7 @@ ever less than whole. Only the head's rows count: an older snapshot needs no pac
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -95,15 +95,16 @@ def rewrite(draft: Draft, edit: Callable[[Draft], None]) -> None:
             _put(draft, version, new)
 
 
-def forget(draft: Draft, tops: Sequence[str], *, purge: bool) -> None:
-    """Drop the versions at or below these paths. A purge also takes the paths out of the others."""
+def forget(draft: Draft, tops: Sequence[str], *, purge: bool, pinned: Collection[int] = ()) -> None:
+    """Drop the unpinned versions at or below these paths. A purge also edits the others."""
 
     def delete(files: Draft) -> None:
         for top in tops:
             files.delete(top)
 
     for version in versions(draft):
-        if any(paths.is_under(version.path, top) for top in tops):
+        is_meant = any(paths.is_under(version.path, top) for top in tops)
+        if is_meant and not any(map(version.was_in, pinned)):
             _put(draft, version, None)
     if purge:
         rewrite(draft, delete)

@@ -36,6 +36,18 @@ def in_force(history: History, given: Retention | None) -> Retention:
     return retention
 
 
+def with_defaults_from(old: Retention, new: Retention) -> Retention:
+    """Where `new` has the default and `old` keeps more, `old` holds."""
+    default = Retention()
+    if new.keep == default.keep and old.keep != "auto" and (old.keep or RECENT) >= RECENT:
+        new = replace(new, keep=old.keep)
+    if new.keep_within is None and old.keep_within:
+        new = replace(new, keep_within=old.keep_within)
+    if new.keep_checkpoints == default.keep_checkpoints < old.keep_checkpoints:
+        new = replace(new, keep_checkpoints=old.keep_checkpoints)
+    return new
+
+
 def _over(old: Retention, new: Retention) -> Retention:
     """A best checkpoint cannot be had again, so it is not given up for want of a flag."""
     metric = new.keep_best or old.keep_best

@@ -91,6 +91,9 @@ def prune(
         else:
             with contextlib.suppress(StoreFullError):  # what can go without a commit makes room
                 is_done = is_committed = _commit(history, first, at_once=at_once)
+                if is_committed and first.to_repack and retention.keep == "auto":
+                    # Older snapshots go with the old packs, and a damaged head needs a fallback.
+                    history.mark("prune")
             plan = make_plan(final=True, dropped_packs=first.dropped_packs)
         if at_once and is_committed:
             # Only these were named before the commit, after which no writer names them again.

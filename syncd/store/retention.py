@@ -92,6 +92,8 @@ def versions_to_keep(
         by_trial[version.trial].append(version)
         if stay := _while_young(retention, version.held_at, now):
             keep(version, stay)
+        if any(map(version.was_in, pinned)):
+            keep(version, Stay("checkpoint"))
     for name in by_trial.keys() & trials.keys():
         old, live = by_trial[name], trials[name].checkpoints
         if retention.keep_best:
@@ -102,9 +104,6 @@ def versions_to_keep(
                 keep(version, Stay("checkpoint"))
             for version, until in _by_age(old, now):
                 keep(version, Stay("checkpoint", until))
-        for version in old:
-            if any(map(version.was_in, pinned)):
-                keep(version, Stay("checkpoint"))
     return stays
 
 

@@ -35,8 +35,8 @@ def test_the_commands_say_what_is_left_of_a_snapshot(cli, trained, tmp_path):
     assert "kept 3 checkpoint versions of pruned snapshots" in said
     assert "freed 6.3 MiB and left 1.0 MiB\n" in said
     assert "Only checkpoints are left of 4-6" in cli("snapshots", trained).out
-    assert [s["id"] for s in json.loads(cli("snapshots", trained, "--json").out)] == [7, 8]
-    assert "2 snapshots (7-8) and 3 older checkpoint versions" in cli("verify", trained).out
+    assert [s["id"] for s in json.loads(cli("snapshots", trained, "--json").out)] == [7, 8, 9]
+    assert "3 snapshots (7-9) and 3 older checkpoint versions" in cli("verify", trained).out
     left = "only checkpoints are left of it: t/step=50.pt"
     assert left in cli("restore", trained, "out", "--snapshot=5", expect=1).err
     cli("restore", trained, "out", "--snapshot=5", "--path=t/step=50.pt")
@@ -79,3 +79,12 @@ def test_a_prefix_is_pruned_store_by_store_as_their_jobs_asked(cli, tmp_path):
     cli("prune", stores["all"].url, "--keep=1")
     assert ids(stores["all"]) == [3]
     assert "no store is below it" in cli("prune", tmp_path / "typo", expect=1).err
+
+
+def test_prune_changes_what_the_store_remembers_only_when_told_to(cli, trained):
+    Store(trained).remember(Retention(keep=None, keep_checkpoints=9))
+    cli("prune", trained, "--keep=auto")
+    cli("prune", trained, "--keep=auto", "--remember", "--dry-run")
+    assert Store(trained).retention().keep is None
+    cli("prune", trained, "--keep=auto", "--remember")
+    assert Store(trained).retention() == Retention(keep_checkpoints=9)

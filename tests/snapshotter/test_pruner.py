@@ -1,11 +1,18 @@
+import errno
 import logging
+import os
+import threading
 import time
 from types import SimpleNamespace
 
+import pytest
+
 from syncd import Daemon, Store
+from syncd.config.settings import Settings
 from syncd.snapshotter import pruner
 from syncd.store import Retention
-from tests.store.helpers import Spy, let_pass, noise, pack_bytes
+from tests.store.helpers import SMALL, Spy, let_pass, noise, pack_bytes
+from tests.store.test_kept import rotation, scratch
 from tests.support.node import write
 from tests.support.waiting import wait_for
 
@@ -60,8 +67,53 @@ def test_the_store_has_a_daemons_retention_before_its_first_snapshot(make_node):
     node = make_node(keep="all", keep_best="loss")
     node.sync()
     assert Store(node.store).retention() == Retention(keep=None, keep_best="loss")
-    write(node / "a")
+    node.kill(keep=2, keep_best=None)
     node.sync()
-    node.kill(keep="auto", keep_best=None)
-    node.sync()
-    assert Store(node.store).retention() == Retention(keep_best="loss")
+    assert Store(node.store).retention() == Retention(keep=2, keep_best="loss")
+
+
+def joined(url, **options):
+    store = Store(url, limits=SMALL)
+    writer, joining = store.writer("a"), pruner.Pruner(Settings.of(url, options), None, list)
+    joining.join(store, writer)
+    return store, writer, joining
+
+
+@pytest.mark.parametrize("asked_later", [False, True])
+@pytest.mark.parametrize(
+    "asked", [Retention(keep=None), Retention(keep_within=3600), Retention(keep_checkpoints=9)]
+)
+def test_default_options_give_up_nothing_that_the_store_was_asked_to_keep(
+    tmp_path, asked, asked_later
+):
+    store, writer, daemon = joined(tmp_path)
+    for step in range(1, 8):
+        writer.commit([rotation(writer, step)])
+    store.remember(asked)
+    if not asked_later:
+        *_, daemon = joined(tmp_path)
+    daemon.finish()
+    assert store.retention() == asked
+    assert store.what_is_left(1).lookup("t/c1/w")
+
+
+def test_default_options_keep_no_less_than_the_default(tmp_path):
+    store, writer, _ = joined(tmp_path, keep=1, keep_checkpoints=0)
+    writer.commit([rotation(writer, 1)])
+    joined(tmp_path)
+    assert store.retention() == Retention()
+
+
+def test_a_prune_overwrites_no_commit_in_a_store_that_takes_one_writer(tmp_path, monkeypatch):
+    def link(*_):
+        raise OSError(errno.EPERM, "no hard links")
+
+    monkeypatch.setattr(os, "link", link)
+    store, writer, daemon = joined(tmp_path)
+    for step in range(1, 8):
+        writer.commit([rotation(writer, step), scratch(writer, step)])
+    commit = threading.Thread(target=writer.commit, args=([rotation(writer, 8)],))
+    Spy(store).once("before", "create", "snapshots", lambda: (commit.start(), commit.join(0.5)))
+    daemon.finish()
+    commit.join()
+    assert Store(tmp_path).snapshot().lookup("t/c8/w")

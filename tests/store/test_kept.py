@@ -385,3 +385,31 @@ def test_usage_foretells_what_a_prune_frees(store, tmp_path):
     assert 0 < u.saved == SIZE - u.live
     assert usage.reclaimable == store.prune(now=True).freed == usage.stored - pack_bytes(store)
     assert usage.reclaimable >= 5 * SIZE
+
+
+@pytest.mark.parametrize(("step", "path"), [(2, "t"), (5, "t"), (5, "t/c5")])
+def test_a_pinned_version_outlasts_a_forget_but_no_purge(store, writer, step, path):
+    rotate(writer, range(1, 6))
+    writer.commit([scratch(writer, 6)])
+    store.prune()
+    assert store.pin_checkpoints(step) == [f"t/c{step}"]
+    store.forget(path)
+    writer.commit([scratch(writer, 8)])
+    store.prune(now=True)
+    assert _has(store, step)
+    store.forget(path, purge=True)
+    assert not _has(store, step)
+
+
+@pytest.mark.parametrize("now", [False, True])
+def test_a_damaged_head_has_a_fallback_after_a_repack(url, now):
+    store = Store(url, limits=Limits(chunk_size=8 * SIZE))
+    rotate(store.writer("a"), range(1, 9))
+    let_pass(store, 2 * HOUR)
+    assert store.prune(now=now).repacked
+    let_pass(store, 2 * HOUR)
+    store.prune()
+    max((url / "snapshots").iterdir()).write_bytes(b"damaged")
+    writer = (store := Store(url)).writer("a")
+    writer.commit([scratch(writer, 9)])
+    assert [step for step in range(1, 9) if _has(store, step)] == [5, 6, 7, 8]
