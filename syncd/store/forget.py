@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from syncd.base import paths
+from syncd.console.transcript import home_in_store
 from syncd.errors import UsageError
 from syncd.store import kept, trash
 from syncd.store.backends import Listed
@@ -45,6 +46,7 @@ def forget(history: History, tops: Sequence[str], *, purge: bool) -> ForgetResul
         unknown = [top for top in unknown if not older.lookup(top)]
     for files in kept.contents(head).values() if unknown else ():
         unknown = [top for top in unknown if not files.lookup(top)]
+    tops = [*tops, *map(home_in_store, tops)]  # a job's console goes with its files
     # A pinned snapshot holds its own files. A pin of a pruned one has only the records.
     pinned = set() if purge else pins(history.backend) - history.listing().keys()
     sizes: list[int] = []
@@ -52,7 +54,8 @@ def forget(history: History, tops: Sequence[str], *, purge: bool) -> ForgetResul
 
     def edit(draft: Draft) -> None:
         were_kept[:] = (f for f in kept.contents(draft).values() if any(map(f.has, tops)))
-        entries = {path: entry for top in tops for path, entry in draft.subtree(top)}
+        shown = (top for top in tops if not paths.is_under(top, paths.PARTS))
+        entries = {path: entry for top in shown for path, entry in draft.subtree(top)}
         leaves = (entry for entry in entries.values() if not isinstance(entry, Directory))
         sizes[:] = (entry.size if isinstance(entry, File) else 0 for entry in leaves)
         _remove(draft, tops, pinned)
@@ -180,9 +183,10 @@ class _Purge:
             if snapshot.id < self._first_clean and _is_within(path, self._tops):
                 self._forgotten.update(extents)
                 continue
-            files += not isinstance(entry, Directory)
+            is_counted = not paths.is_under(path, paths.PARTS)
+            files += is_counted and not isinstance(entry, Directory)
             for extent in extents:
-                size += extent.size
+                size += extent.size * is_counted
                 self._live.add(extent)
                 self._holders[extent.hash].add(path)
         return files, size

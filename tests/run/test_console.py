@@ -8,6 +8,7 @@ import pytest
 
 from tests.run.jobs import descendants, is_alive, python, wait_for_line
 from tests.run.test_signals import on_a_terminal
+from tests.store.helpers import files_under
 from tests.support.command import picture, syncd, syncd_in_background
 from tests.support.node import write
 from tests.support.waiting import installed, wait_for
@@ -143,3 +144,12 @@ def test_a_sidecar_shows_the_trials_own_logs(job):
     syncd("watch", job.root, *job.options, "--once")
     assert logs(job) == ["==> a/train.log <==", "99%", "token=***", "==> b/stderr <==", "boom"]
     assert logs(job, "b") == ["boom"]
+
+
+@pytest.mark.parametrize("path", ["t", ".syncd-parts/console"])
+def test_a_purge_erases_the_console(job, path):
+    job.run("sh", "-c", f"touch {job.root}/file; echo hunter2", options=["--trial", "t"])
+    assert b"hunter2" in b"".join(files_under(job.store).values())
+    syncd("forget", job.store, path, "--purge")
+    assert b"hunter2" not in b"".join(files_under(job.store).values())
+    assert syncd("verify", job.store, "--data").returncode == 0
