@@ -1,6 +1,5 @@
 """When the daemon prunes: while it makes snapshots, when something falls due, and at its end."""
 
-import contextlib
 import logging
 import math
 import random
@@ -108,9 +107,7 @@ class Pruner:
                 self.warning, self._has_failed = None, False
                 return None
             retention = self._retention_in(store)
-            # A prune commits too, and in a store for one writer it would overwrite ours.
-            with contextlib.nullcontext() if writer.takes_several_writers else writer._committing:
-                result = store.prune(retention, unless_within=unless_within, rank=rank)
+            result = store.prune(retention, unless_within=unless_within, rank=rank)
         except Exception as error:  # noqa: BLE001 - whatever it is, status must show it
             self._fail(error)
             return None

@@ -51,6 +51,7 @@ class History:
 
         self._head_object: Listed | None = None
         self._lock = threading.Lock()
+        self._turn: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
     @property
     def version(self) -> int:
@@ -133,6 +134,16 @@ class History:
 
         `edit` runs again after each lost race. `offer` runs before each attempt to create.
         """
+        with self._turn:
+            return self._commit(writer, edit, offer)
+
+    def take_turns(self) -> None:
+        """For a store that takes one writer, where a prune's commit would overwrite another."""
+        self._turn = threading.RLock()
+
+    def _commit(
+        self, writer: str, edit: Callable[[Draft], None], offer: Callable[[], None]
+    ) -> tuple[Snapshot, bool]:
         started = time.monotonic()
         trim = self.head.id - self.head.manifest.trimmed >= _TRIM_EVERY
         head, listed = self.survey(0 if trim else self.head.id)

@@ -39,6 +39,7 @@ class Writer:
         self.experiment, history.declared_version = identity.experiment, identity.version
         self.takes_several_writers = creates_only_if_absent(history.backend)
         if not self.takes_several_writers:
+            history.take_turns()
             log.warning(
                 "%s cannot create an object only if it is absent, so it takes one writer at a time",
                 history.url,
