@@ -185,6 +185,7 @@ class SyncdCallback(Callback):  # type: ignore[misc]
             sweep.open(self._surplus)
             self._sweep = _open[experiment] = sweep
             self._sigterm = Sigterm(sweep.hurry)
+            sweep.listen_for_a_notice()
         return self._sweep
 
 

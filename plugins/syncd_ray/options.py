@@ -46,6 +46,11 @@ class Options:
             track = [url.strip() for url in os.getenv("SYNCD_TRACK", "").split(",") if url.strip()]
         return cls(as_store(to), as_texts(track), **more)
 
+    @property
+    def spot(self) -> tuple[str, str | None] | None:
+        cloud = self.daemon.get("spot")
+        return (cloud.strip().lower(), self.daemon.get("spot_endpoint")) if cloud else None
+
     def with_store(self, store: str) -> Self:
         """That of `local_first`."""
         if self.to and self.to.rstrip("/") != store.rstrip("/"):

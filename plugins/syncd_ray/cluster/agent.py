@@ -9,12 +9,16 @@ from dataclasses import dataclass
 
 from syncd.base import Timings, spawn
 from syncd.errors import SyncdError
+from syncd.process.spot import watch_for_notice
 from syncd.store import TEMPORARY_PREFIX, Change, File, Writer
 from syncd_ray.cluster.kv import Part
 from syncd_ray.cluster.place import Place
 from syncd_ray.cluster.uploading import NODE_RANK, NODE_WRITER, staged, upload, walk
 
 _BATCH_BYTES = 8 << 20
+
+Spot = tuple[str, str | None]
+"""The cloud whose notice a node is to listen for, and its metadata server if not the usual one."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,9 @@ class AgentReport:
     is_short_of_space: bool
     problem: str | None
 
+    has_notice: bool = False
+    """The cloud is about to take the node back."""
+
 
 class _OvertakenError(Exception):
     """Another part is more urgent. The chunks that were sent are not sent again later."""
@@ -46,7 +53,7 @@ class _OvertakenError(Exception):
 class SyncdAgent:
     """Uploads one node's parts. If it dies, the next agent is given the same orders."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, spot: Spot | None = None) -> None:
         self._place = place
         self._writer: Writer | None = None
         self._send: Sequence[Part] = ()
@@ -58,7 +65,10 @@ class SyncdAgent:
 
         self._problem: str | None = None
         self._news = threading.Condition()
+        self._notice = threading.Event()
         spawn("agent", self._work)
+        if spot:
+            watch_for_notice(*spot, lambda _: self._notice.set(), until=self._notice)
 
     def update(self, orders: Orders) -> AgentReport:
         for part_id in orders.remove:
@@ -77,6 +87,7 @@ class SyncdAgent:
                 self._progress,
                 self._place.is_short_of_space(),
                 self._problem if ids else None,
+                self._notice.is_set(),
             )
 
     def _remove(self, part_id: str) -> None:

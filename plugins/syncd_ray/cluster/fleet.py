@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from syncd.base import Backoff
 from syncd_ray import private
-from syncd_ray.cluster.agent import AgentReport, Orders, SyncdAgent
+from syncd_ray.cluster.agent import AgentReport, Orders, Spot, SyncdAgent
 from syncd_ray.cluster.place import Place
 from syncd_ray.log import log
 
@@ -40,13 +40,14 @@ class _Node:
 class Fleet:
     """One thread calls `survey`, `reports` and `send`, of which none waits for an agent."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, spot: Spot | None) -> None:
         self.dead: set[str] = set()
         self.draining: set[str] = set()
         self.problems: dict[str, str] = {}
         """What keeps each node from uploading."""
 
-        self._place = place
+        self._place, self._spot = place, spot
+        self._with_notice: set[str] = set()
         self._posts: dict[str, _Node] = {}
         self._surveyed = -math.inf
         self._actor_class = ray.remote(num_cpus=0)(SyncdAgent)
@@ -63,7 +64,7 @@ class Fleet:
         if (now := time.monotonic()) - self._surveyed < _SURVEY_SECONDS:
             return
         self._surveyed, available = now, private.available_resources()
-        self.draining = private.draining_nodes()
+        self.draining = private.draining_nodes() | self._with_notice
         for node in ray.nodes():
             name = node["NodeID"]
             if not node["Alive"]:
@@ -106,7 +107,9 @@ class Fleet:
 
     def _start(self, node: str) -> Any:
         strategy = NodeAffinitySchedulingStrategy(node, soft=False)
-        return self._actor_class.options(scheduling_strategy=strategy).remote(self._place)
+        return self._actor_class.options(scheduling_strategy=strategy).remote(
+            self._place, self._spot
+        )
 
     def _collect(self, node: str, post: _Node) -> AgentReport | None:
         if post.call is None or not ray.wait([post.call], timeout=0)[0]:
@@ -125,6 +128,10 @@ class Fleet:
                 self._note(node, f"its agent has died, and is started again: {cause}")
             return None
         post.heard_at, post.deaths = post.asked_at, 0
+        if report.has_notice and node not in self._with_notice:
+            log.warning("syncd: %s has a spot notice, so it uploads first", self.describe(node))
+            self._with_notice.add(node)
+            self.draining.add(node)
         self._note(node, report.problem)
         return report
 

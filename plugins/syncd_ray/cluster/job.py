@@ -23,7 +23,11 @@ class ClusterJob(TrainJob):
         options = options.with_store(place.store)
         self._name_of_job = context.run_config.name
         self._session = Session(
-            place, self._name_of_job, is_train=True, experiment=options.daemon.get("experiment")
+            place,
+            self._name_of_job,
+            is_train=True,
+            experiment=options.daemon.get("experiment"),
+            spot=options.spot,
         )
         self._fallback: Fallback | None = None
         self._losses_seen = 0

@@ -14,7 +14,7 @@ from syncd.base import Deadline, Timings, spawn
 from syncd.errors import SyncdError
 from syncd.store import Change, Snapshot, is_under
 from syncd_ray.cluster import driver_files
-from syncd_ray.cluster.agent import AgentReport
+from syncd_ray.cluster.agent import AgentReport, Spot
 from syncd_ray.cluster.driver_state import Hosted, driver_state_of
 from syncd_ray.cluster.fleet import Fleet
 from syncd_ray.cluster.kv import ClusterKv, Host, Part
@@ -38,7 +38,15 @@ class Session:
     The constructor joins the store, and raises `SyncdError` if it cannot.
     """
 
-    def __init__(self, place: Place, name: str, *, is_train: bool, experiment: str | None) -> None:
+    def __init__(
+        self,
+        place: Place,
+        name: str,
+        *,
+        is_train: bool,
+        experiment: str | None,
+        spot: Spot | None = None,
+    ) -> None:
         self.place = place
         self.lock = threading.Condition()
         """Guards the registry."""
@@ -49,7 +57,7 @@ class Session:
         self._host = Host(this_node(), os.getpid(), is_train)
         self._driver = driver_state_of(place.store, name)
         self._kv = ClusterKv(place)
-        self._fleet = Fleet(place)
+        self._fleet = Fleet(place, spot)
         self.registry = CheckpointRegistry(place.keep_local, self._kv.publish)
         store = place.open_store()
         self._writer = store.writer(PUBLISHER_WRITER + uuid.uuid4().hex[:8], experiment=experiment)

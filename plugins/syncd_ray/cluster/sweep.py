@@ -33,6 +33,7 @@ class ClusterSweep(Sweep):
             trials[0].experiment_dir_name,
             is_train=False,
             experiment=options.daemon.get("experiment"),
+            spot=options.spot,
         )
         self._fallbacks: dict[str, Fallback] = {}
         self._saving: dict[str, Trial] = {}

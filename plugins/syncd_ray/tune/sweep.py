@@ -1,6 +1,8 @@
 """One run of Tune's loop, with its daemon."""
 
 import glob
+import os
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +16,7 @@ from syncd.base import Deadline
 from syncd.capture import COMPLETE_MARKER
 from syncd.errors import UsageError
 from syncd.metrics import State
+from syncd.process.spot import Notice, watch_for_notice
 from syncd_ray import markers, private, summary
 from syncd_ray.files import RESULTS, TRIAL
 from syncd_ray.log import Once, log
@@ -57,6 +60,7 @@ class Sweep:
         self._own_logging = OwnLogging(options.track)
         self._unsaved: list[Trial] = []
         self._early_state, self._grace = Deadline(0), Deadline()
+        self._is_over = threading.Event()
         self._recorders: dict[str, Recorder] = {}
         self._watched: dict[str, Recorder] = {}
         self._announced: set[str] = set()
@@ -155,11 +159,25 @@ class Sweep:
 
     def hurry(self) -> None:
         """Start the grace, of which Ray may take much to end its actors. For a signal handler."""
-        self._grace.shorten(self.daemon.settings.grace)
+        if not self._grace.is_set:  # a spot notice may have left more
+            self._grace.shorten(self.daemon.settings.grace)
         self.daemon.hurry(self._grace.left)
+
+    def listen_for_a_notice(self) -> None:
+        """Of the driver's own machine. The signal that follows ends the sweep in good order."""
+
+        def on_notice(notice: Notice) -> None:
+            log.warning("syncd: %s; finishing within %.0f s", notice.cause, notice.seconds)
+            self._grace.shorten(notice.seconds)
+            self.hurry()
+            os.kill(os.getpid(), self.daemon.settings.on_notice)
+
+        if spot := self._options.spot:
+            watch_for_notice(*spot, on_notice, self._is_over)
 
     def close(self) -> "Status":
         """Ray calls every trial terminated by now, so the last `poll` is what counts."""
+        self._is_over.set()
         unfinished = [r for r in self._watched.values() if r.facts.state not in _ENDS]
         for recorder in self._watched.values():
             with self.guard("record the state of a trial"):
@@ -181,6 +199,7 @@ class Sweep:
 
     def abandon(self) -> None:
         """End a sweep whose loop is gone, and that got no last hook."""
+        self._is_over.set()
         if self._retirement:
             self._retirement.close(0)
         self.daemon.stop(self.daemon.settings.grace)

@@ -36,6 +36,7 @@ from tests.plugins.cluster.support import (
     stored_checkpoints,
     wait_for_store,
 )
+from tests.support.clouds import Metadata, serving
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.timeout(900)
@@ -73,9 +74,11 @@ def listed(filesystem):
 
 
 class Driver:
-    def __init__(self, nodes, store, local_dir, interval=0, **options):
+    def __init__(self, nodes, store, local_dir, interval=0, spot=None, **options):
         self.filesystem = syncd_ray.local_first(store, local_dir, **options)
-        self.session = Session(place_of(self.filesystem), "job", is_train=True, experiment=None)
+        self.session = Session(
+            place_of(self.filesystem), "job", is_train=True, experiment=None, spot=spot
+        )
         self.session.start(Pace(interval))
         self._nodes = nodes
 
@@ -240,6 +243,18 @@ def test_a_node_that_is_drained_waits_for_no_round(drive, nodes, store, local_di
     internal_kv_get_gcs_client().drain_node(nodes["spot"], reason, "a spot notice", 2**62)
     wait_for_store(store, ["1", "2"].__eq__)
     nodes.remove("spot", local_dir)
+
+
+@pytest.mark.slow
+def test_a_node_with_a_spot_notice_waits_for_no_round(drive, store):
+    with serving(Metadata()) as metadata:
+        driver = drive(interval=3600, spot=("aws", f"http://{metadata.address}"))
+        driver.save("a", "1")
+        wait_for_store(store, any)
+        driver.save("a", "2")
+        assert stored_checkpoints(store) == ["1"]
+        metadata.give_notice(100)
+        wait_for_store(store, ["1", "2"].__eq__)
 
 
 @pytest.mark.slow

@@ -10,9 +10,11 @@ from ray.tune.stopper import MaximumIterationStopper
 
 import syncd
 from syncd.errors import UsageError
+from syncd_ray import SyncdCallback
 from syncd_ray.files import RESULTS
 from syncd_ray.tune.comparing import describe, differences
 from tests.plugins.ray.scripts import Tally, handlers, snapshots_to, tuner, until  # noqa: F401
+from tests.support.clouds import Metadata, serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), pytest.mark.usefixtures("local_ray")]
 
@@ -52,6 +54,20 @@ def test_a_stored_sweep_outlives_sigterm_and_other_sweeps(tmp_path):
     shutil.move(copy, tmp_path / "renamed")
     tuner(tmp_path, callback := snapshots_to(store), name="renamed").fit()
     assert callback.status.is_safe
+
+
+def test_a_spot_notice_on_the_drivers_machine_ends_the_sweep_as_sigterm_does(tmp_path):
+    class Noticed(tune.Callback):
+        def on_trial_save(self, **_):
+            metadata.give_notice(100)
+
+    with serving(Metadata()) as metadata, pytest.raises(SystemExit):  # noqa: PT012
+        spot = {"spot": "aws", "spot_endpoint": f"http://{metadata.address}"}
+        callback = SyncdCallback(store := tmp_path / "store", settle=0.2, grace=0.01, **spot)
+        tuner(tmp_path / "a", Noticed(), callback, stop=until(10**6)).fit()
+    assert callback.status.is_safe
+    syncd.restore(store, copy := tmp_path / "copy")
+    assert [*copy.glob("*/checkpoint_*/score")]
 
 
 def test_the_scripts_callbacks_and_stop_count_and_other_changes_are_named(tmp_path, rays_log):
