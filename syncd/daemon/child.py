@@ -92,6 +92,8 @@ class Servant:
                 daemon.begin_command(msgspec.convert(attempt, Attempt))
             case messages.Annotate(trial, notes):
                 daemon.annotate(trial, notes)
+            case messages.Refer(trial, checkpoint, step):
+                self._unrecorded.append((order, daemon.refer(trial, checkpoint, step)))
             case messages.RequestPass():
                 daemon.request_pass()
             case messages.Ask():

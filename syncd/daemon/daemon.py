@@ -207,6 +207,13 @@ class Daemon:
             snapshots.take_over(directory)
         return lambda: not snapshots or snapshots.owns(directory)
 
+    def refer(self, trial: TrialDirectory, checkpoint: str, step: int | None) -> Callable[[], bool]:
+        """The function returned tells whether the journal has the reference."""
+        directory = self._directory(trial)
+        if self._snapshots:
+            self._on_checkpoint(directory, checkpoint, step)
+        return lambda: self._metrics.has_heard(self._name(directory))
+
     def annotate(self, trial: TrialDirectory, notes: Mapping[str, str]) -> None:
         if self._snapshots:
             self._snapshots.annotate(self._directory(trial), notes)

@@ -56,6 +56,12 @@ class Annotate(_Message):
     notes: dict[str, str]
 
 
+class Refer(_Message):
+    trial: str
+    checkpoint: str
+    step: int | None
+
+
 class RequestPass(_Message):
     pass
 
@@ -89,6 +95,7 @@ Order = (
     | AnnounceJob
     | BeginCommand
     | Annotate
+    | Refer
     | RequestPass
     | Hurry
     | Ask

@@ -102,6 +102,15 @@ class DaemonProcess:
         """Set the state of a trial's runs, after the rows that are written by now."""
         self._order(messages.Announce(self._path(trial), str(state)))
 
+    def refer(self, trial: str | os.PathLike[str], checkpoint: str, step: int | None) -> None:
+        """Have a trial's runs refer to a checkpoint that another writer has stored.
+
+        `checkpoint` is its path from the root.
+        """
+        self._order(
+            messages.Refer(self._path(trial), checkpoint, step), (messages.Refer, checkpoint)
+        )
+
     def request_pass(self) -> None:
         """Have a pass start within seconds, however long the interval is."""
         self._order(messages.RequestPass())

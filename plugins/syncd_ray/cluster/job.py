@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from syncd_ray import markers, summary
 from syncd_ray.cluster.fallback import Fallback
-from syncd_ray.cluster.pace import Pace
 from syncd_ray.cluster.place import Place
 from syncd_ray.cluster.session import Session, share_grace
 from syncd_ray.options import Options
@@ -35,7 +34,7 @@ class ClusterJob(TrainJob):
 
     def open(self) -> None:
         super().open()
-        self._session.start(Pace(self.daemon.settings.interval, self.daemon.request_pass))
+        self._session.start(self.daemon)
 
     def start(self) -> None:
         super().start()

@@ -43,6 +43,9 @@ class Publisher:
         unsealed: Callable[[], Collection[str]],
     ) -> None:
         self.pace = Pace()
+        self.on_stored: Callable[[str, str, int | None], None] = lambda *_: None
+        """Is told the trial, path and step of each checkpoint."""
+
         self.is_draining = False
         self.is_ending = False
         """Ray has written its last state."""
@@ -150,6 +153,8 @@ class Publisher:
             for save in saves:
                 if next(accepted):
                     self._registry.stored(save)
+                    if not save.is_file:
+                        self.on_stored(save.trial, save.path, self._step_of(save))
                     log.debug("syncd: snapshot %d has %s", commit.snapshot.id, save.path)
             if state and next(accepted):
                 self._stored, self._held = state, None
@@ -167,13 +172,16 @@ class Publisher:
         if save.marker:
             content = self._writer.upload(Bytes(save.marker))
             put[f"{save.path}/{COMPLETE_MARKER}"] = File(0o644, time.time_ns(), content)
-        checkpoint = Checkpoint("ray", self._kind.step(save.path.rpartition("/")[2]))
+        checkpoint = Checkpoint("ray", self._step_of(save))
         return Change(
             save.trial,
             put,
             delete=[save.path, *(staged(part.id) for part in save.parts)],
             checkpoints={} if save.is_file else {save.path: checkpoint},
         )
+
+    def _step_of(self, save: Save) -> int | None:
+        return self._kind.step(save.path.rpartition("/")[2])
 
     def _state_to_store(self) -> _State | None:
         registry = self._registry

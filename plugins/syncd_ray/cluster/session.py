@@ -80,8 +80,11 @@ class Session:
         self._is_over = threading.Event()
         self._director: threading.Thread | None = None
 
-    def start(self, pace: Pace) -> None:
-        driver, self._publisher.pace = self._driver, pace
+    def start(self, daemon: syncd.DaemonProcess) -> None:
+        """The daemon has the logs and the runs."""
+        driver, publisher = self._driver, self._publisher
+        publisher.pace = Pace(daemon.settings.interval, daemon.request_pass)
+        publisher.on_stored = daemon.refer
         driver.root, driver.writer = self.root, self._writer
         driver.session = Hosted(self._kv, self._host, self._delete)
         self._kv.open(self._host)

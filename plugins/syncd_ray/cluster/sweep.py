@@ -12,7 +12,6 @@ from syncd.errors import UsageError
 from syncd_ray import markers, private
 from syncd_ray.cluster.driver_state import driver_state_of
 from syncd_ray.cluster.fallback import Fallback
-from syncd_ray.cluster.pace import Pace
 from syncd_ray.cluster.place import Place
 from syncd_ray.cluster.session import Session, share_grace
 from syncd_ray.options import Options
@@ -43,7 +42,7 @@ class ClusterSweep(Sweep):
         super().__init__(dataclasses.replace(options, working_dirs=False), trials)
 
     def open(self, surplus: Sequence[str]) -> None:
-        self._session.start(Pace(self.daemon.settings.interval, self.daemon.request_pass))
+        self._session.start(self.daemon)
         try:
             super().open(surplus)
         except BaseException:

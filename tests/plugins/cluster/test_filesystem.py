@@ -24,7 +24,6 @@ from syncd.errors import UsageError
 from syncd.store import File
 from syncd_ray.cluster import fleet
 from syncd_ray.cluster.filesystem import place_of
-from syncd_ray.cluster.pace import Pace
 from syncd_ray.cluster.session import Session
 from tests.plugins.cluster.support import (
     LARGE,
@@ -74,12 +73,12 @@ def listed(filesystem):
 
 
 class Driver:
-    def __init__(self, nodes, store, local_dir, interval=0, spot=None, **options):
+    def __init__(self, nodes, store, local_dir, interval=0.1, spot=None, **options):
         self.filesystem = syncd_ray.local_first(store, local_dir, **options)
         self.session = Session(
             place_of(self.filesystem), "job", is_train=True, experiment=None, spot=spot
         )
-        self.session.start(Pace(interval))
+        self.session.start(syncd.DaemonProcess(local_dir, to=store, interval=interval))
         self._nodes = nodes
 
     def save(self, node, name, size=10):

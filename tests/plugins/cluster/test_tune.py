@@ -142,6 +142,7 @@ def test_pbt_clones_exact_bytes_across_nodes_while_the_store_is_throttled(
     for project in projects:
         assert points_in(project) == witness.points()
         assert set(states_in(project).values()) == {"finished"}
+        assert sum(len(run.checkpoints) for run in project.runs()) == len(stored_checkpoints(store))
     with results.get_best_result().checkpoint.as_directory() as directory:
         assert Path(directory, "at").read_text() == "3"
     assert local_parts(local_dir, donor) == local_parts(local_dir, clone) == []
