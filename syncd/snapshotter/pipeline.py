@@ -26,9 +26,10 @@ from syncd.snapshotter.task import HELD, Task
 from syncd.snapshotter.uploads import Uploads
 from syncd.snapshotter.waiting import list_waiting
 from syncd.status import Status
-from syncd.store import NewerFormatError, Store, StoreRefusedError, Writer
+from syncd.store import NewerFormatError, Snapshot, Store, StoreRefusedError, Writer
 from syncd.store.bases import Bases
 from syncd.store.errors import RolledBackError
+from syncd.store.rollback import has_missed_a_rollback
 
 log = logging.getLogger(__name__)
 
@@ -262,3 +263,9 @@ def writer_name(root: Path, rank: int = 0) -> str:
     host = socket.gethostname()
     digest = hashlib.blake2b(os.fsencode(f"{host}\0{root}"), digest_size=4).hexdigest()
     return with_rank(f"{host.partition('.')[0][:24]}-{digest}", rank)
+
+
+def is_rolled_back(root: Path, snapshot: Snapshot) -> bool:
+    """Whether the store's root has been rolled back since this node last worked in `root`."""
+    trial = snapshot.trial("")
+    return trial is not None and has_missed_a_rollback(trial, writer_name(root.resolve()), 0)

@@ -11,6 +11,7 @@ from ray import tune
 
 import syncd
 from syncd.errors import StoreError, UsageError
+from syncd.snapshotter import is_rolled_back
 from syncd.store import TEMPORARY_PREFIX, NoSnapshotError, Snapshot
 from syncd_ray import private
 from syncd_ray.callback import SyncdCallback, standing_in
@@ -98,7 +99,7 @@ def _bring_up_to_date(root: Path, name: str, url: str) -> None:
             _check_name(root, name, url, snapshot)
         except NoSnapshotError:
             snapshot = None
-        if snapshot and is_behind(root, snapshot):
+        if snapshot and (is_behind(root, snapshot) or is_rolled_back(root, snapshot)):
             partial = partial.with_name(f"{partial.name}-{snapshot.id}")
             syncd.restore(store, partial, snapshot=snapshot.id, force=True)
             source = f"snapshot {snapshot.id} of {store.url}"
@@ -110,7 +111,9 @@ def _bring_up_to_date(root: Path, name: str, url: str) -> None:
             return
     if root.exists() and any(root.iterdir()):
         aside = root.rename(tempfile.mkdtemp(prefix=f"{root.name}.stale-", dir=root.parent))
-        log.warning("syncd: %s was older than the store's, and is now %s", root, aside)
+        log.warning(
+            "syncd: %s was older than the store's or rolled back, and is now %s", root, aside
+        )
     partial.rename(root)
     log.info("syncd: restored %s to %s", source, root)
 

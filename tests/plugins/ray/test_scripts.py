@@ -9,6 +9,7 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.stopper import MaximumIterationStopper
 
 import syncd
+from syncd.browsing.rollback import to_snapshot
 from syncd.errors import UsageError
 from syncd_ray import SyncdCallback
 from syncd_ray.files import RESULTS
@@ -68,6 +69,18 @@ def test_a_spot_notice_on_the_drivers_machine_ends_the_sweep_as_sigterm_does(tmp
     assert callback.status.is_safe
     syncd.restore(store, copy := tmp_path / "copy")
     assert [*copy.glob("*/checkpoint_*/score")]
+
+
+def test_a_rollback_holds_on_a_head_that_has_the_later_files(tmp_path):
+    store = tmp_path / "store"
+    tuner(tmp_path, Tally(3), snapshots_to(store), stop=until(7)).fit()
+    with syncd.Store(store) as opened:
+        good = opened.pin()
+        tuner(tmp_path, Tally(), snapshots_to(store), stop=until(7)).fit()
+        to_snapshot(opened, good)
+    tuner(tmp_path, tally := Tally(), callback := snapshots_to(store), stop=until(7)).fit()
+    assert tally.trained == [3, 4, 5, 6, 7]
+    assert callback.status.is_safe
 
 
 def test_the_scripts_callbacks_and_stop_count_and_other_changes_are_named(tmp_path, rays_log):
