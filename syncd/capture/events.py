@@ -35,6 +35,7 @@ class Events(events.FileSystemEventHandler):
         self._observer: BaseObserver | None = None
         self._lock = threading.Lock()
         self._directories: set[str] | None = set()
+        self.has_news = threading.Event()
 
     @property
     def active(self) -> bool:
@@ -76,10 +77,12 @@ class Events(events.FileSystemEventHandler):
         """The directories that had events since the last call; None if any may have."""
         with self._lock:
             directories, self._directories = self._directories, set()
+            self.has_news.clear()
         return directories
 
     def dispatch(self, event: events.FileSystemEvent) -> None:
         with self._lock:
+            self.has_news.set()
             if self._directories is None:
                 return
             if isinstance(event, events.EventsLostEvent) or len(self._directories) > _MOST_HINTS:

@@ -81,6 +81,11 @@ class Scanner:
                 self._read((hinted & self._listings.keys()) | self._peek(all_logs, also))
             self.scanned_at = time.monotonic()
 
+    def rest(self, seconds: float) -> None:
+        """While the root is idle, wait that long or until an event."""
+        if self.is_idle:
+            self._events.has_news.wait(seconds)
+
     def close(self) -> None:
         with self._lock:
             self._use_events = False

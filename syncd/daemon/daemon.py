@@ -336,8 +336,11 @@ class Daemon:
             self._linked_at = progress
             self._link_runs()
         pause = (time.thread_time() - started) / _SCAN_SHARE_OF_A_CORE
-        least = _IDLE_SCAN_SECONDS if self._scanner.is_idle else _SCAN_SECONDS
-        return min(max(least, pause), _LONGEST_SCAN_PAUSE, self.settings.timings.stuck / 4)
+        longest = min(_LONGEST_SCAN_PAUSE, self.settings.timings.stuck / 4)
+        next_scan = Deadline(min(max(_SCAN_SECONDS, pause), longest))
+        if not self.settings.parse:  # printed rows raise no event
+            self._scanner.rest(min(_IDLE_SCAN_SECONDS, longest))
+        return next_scan.left
 
     # What passes between the scanner and the two pipelines
 
