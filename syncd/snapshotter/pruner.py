@@ -16,7 +16,6 @@ from syncd.store import DamageError, PruneResult, Retention, Store, Writer
 from syncd.store.policy import with_defaults_from
 from syncd.store.retention import HOUR
 from syncd.store.scores import Score
-from syncd.store.usage import stored_bytes
 
 log = logging.getLogger(__name__)
 
@@ -82,11 +81,7 @@ class Pruner:
         result = self._prune(store, writer)
         if self._has_failed:
             return
-        try:
-            held = format_size(result.stored if result else stored_bytes(store))
-        except SyncdError as error:
-            log.debug("cannot measure the store: %s", error)
-            return
+        held = format_size(result.stored if result else writer.committed_bytes)
         if result and result.waiting:
             log.info(
                 "the store holds %s; a prune in an hour frees %s of that, "

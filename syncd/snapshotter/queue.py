@@ -297,6 +297,8 @@ class Queue:
                 raise NotReadyError("gave way to a checkpoint that saves more work")
             with self._counting:
                 this_try += count
+                if not task.is_log:  # a header is read twice
+                    this_try = min(this_try, task.size)
                 self.bytes_read += max(0, this_try - task.bytes_read)
                 task.bytes_read = max(task.bytes_read, this_try)
 

@@ -96,7 +96,8 @@ class Uploader:
         if append and size >= previous.size:
             kept = extents_to_keep(old, size - previous.size, self._chunk_size)
             return old[:kept] + chunks(size - sum(old[:kept]), self._chunk_size), kept
-        tensors = tensors_in(source, self._smallest_shared) if self._history.version > 1 else ()
+        find = partial(tensors_in, source, self._smallest_shared)
+        tensors = self._background.run(size, find) if self._history.version > 1 else []
         sizes = around(tensors, size, self._chunk_size)
         # The same bytes must keep their cuts, as of a log that grew, or their version would change.
         is_same = partial(previous.is_prefix_of, source)

@@ -83,10 +83,6 @@ def measure(store: Store, given: Retention | None = None, rank: Ranker | None = 
     )
 
 
-def stored_bytes(store: Store) -> int:
-    return sum(pack.size for pack in store._history.backend.list("packs"))
-
-
 def _most_lasting_first(history: History, plan: Plan) -> Iterator[tuple[str, Snapshot, str]]:
     """Each with its column, and the trial that has the files which no trial of its own does."""
     yield "live", plan.head, ""

@@ -72,6 +72,12 @@ class Writer:
         """Requests that have failed so far, even if they went through when repeated."""
         return self._history.backend.failures
 
+    @property
+    def committed_bytes(self) -> int:
+        """Of the packs that it has seen a need for, which is all of a store that it has begun."""
+        with self._committing:
+            return sum(self._ends.values()) + sum(e.length for e in self.head.table.extents())
+
     def refresh(self) -> Snapshot:
         return self._history.refresh()
 
