@@ -30,6 +30,7 @@ def test_flags_win_then_variables_then_the_file(settings, monkeypatch):
 def test_every_setting_is_a_flag_a_variable_and_a_key(settings, monkeypatch, name):
     texts = {"log_format": "json", "bandwidth": "1MB/s", "memory": "1GB", "nodes": "2"}
     texts |= {"compress": "on", "parse": "auto", "spot": "aws", "spot_endpoint": "http://127.0.0.1"}
+    texts |= {"resume": "strict"}
     text = texts.get(name, "1")
     needs = {
         "node_rank": ("NODES", "2"),

@@ -34,8 +34,8 @@ def test_shellcheck_finds_nothing_in_the_task(part):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", SCRIPTS)
-def test_a_notice_pauses_the_job_and_a_new_machine_finishes_it(tmp_path, tracker, recipe):
-    store = tmp_path / "store"
+def test_a_notice_pauses_the_job_and_a_new_machine_finishes_it(tmp_path, mlflow_project, recipe):
+    store, tracker = tmp_path / "store", mlflow_project
 
     def machine(metadata, **variables):
         shutil.rmtree(home := tmp_path / "home", ignore_errors=True)

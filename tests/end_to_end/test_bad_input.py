@@ -139,7 +139,7 @@ def test_a_newer_format_is_refused_by_every_command(root):
     marker = root.with_name("store") / "format.json"
     fields = json.loads(marker.read_text())
     marker.unlink()
-    marker.write_text(json.dumps({k: 99 if v == 1 else v for k, v in fields.items()}))
+    marker.write_text(json.dumps(fields | {"version": 99}))
     for command in (
         ["watch", root, "--to=store"],
         ["snapshots", "store"],

@@ -124,7 +124,7 @@ class Node:
             shutil.copytree(self._store, home / "store", copy_function=os.link)
         settings = Settings.of(root, _options(home / "store", home / "state"))
         try:
-            point = Preparation(settings, "train").first().resume_from
+            point = Preparation(settings, ["train"]).first().resume_from
             return picture(root), point.target if point else ""
         finally:
             shutil.rmtree(home)

@@ -21,7 +21,7 @@ class Node:
             assert daemon.flush().is_safe
 
     def preparation(self, command="one"):
-        return Preparation(Settings.of(self.root, self.options), command)
+        return Preparation(Settings.of(self.root, self.options), [command])
 
     def resume_from(self):
         point = self.preparation().first().resume_from

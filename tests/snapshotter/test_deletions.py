@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from syncd import Store
+from syncd.store import Retention
 from tests.support.command import picture
 from tests.support.node import append, save_huggingface, write
 
@@ -135,6 +136,6 @@ def test_the_good_checkpoint_outlives_an_hours_worth_of_snapshots(node, mishap):
                 write(node / busy / "last.ckpt", f"bad {step}")
             node.sync()
             if step % 10 == 9:
-                store.prune()
+                store.prune(Retention(keep=10))
     assert len(node.snapshots()) < 20
     assert b"good" in [node.stored(n).get("t/last.ckpt") for n in node.snapshots()]

@@ -43,6 +43,7 @@ def watch_calls(monkeypatch, owner, name, note):
 
 @on_linux
 def test_chunks_have_low_priority_until_time_is_short_and_leases_never(node, monkeypatch):
+    node.sync()  # its start records the retention
     normal = niceness()
     low = min(normal + 10, 19)
     leases = watch_calls(monkeypatch, linux, "has_writer", lambda _: niceness())

@@ -120,6 +120,7 @@ class TestTrackers(testing.TrackerContract):
             cls.project = MlflowProject(request.getfixturevalue("mlflow_uri"))
         else:
             cls.project = WandbProject(request.getfixturevalue("wandb_server"))
+            cls.project.control(graphql_per_minute=0)  # only the core keeps to a budget
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("WANDB_API_KEY", "0123456789" * 4)
             yield cls.project.url
