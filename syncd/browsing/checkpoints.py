@@ -194,9 +194,10 @@ class _Scorer:
     def _find(self, version: _Version) -> tuple[int | None, float | None]:
         """The trainer's step, and the metric there."""
         then, step = version.files or self._snapshot(version.first), version.checkpoint.step
-        if then.lookup(f"{version.path}/{STATE_FILE}"):
-            # Never the trial's logs: at the last step they may have the best model's evaluation.
-            own = self._logs.read(then, version.path, STATE_FILE)
+        has_state = then.lookup(f"{version.path}/{STATE_FILE}")
+        own = self._logs.read(then, version.path, STATE_FILE) if has_state else None
+        if own and own.last_step is not None:
+            # Not the trial's logs: at the last step they may have the best model's evaluation.
             step = step if version.checkpoint.kind == "huggingface" else own.last_step
             point = agreed([point for point in own.points if point.step == step])
             return step, point.value if point else None
