@@ -196,7 +196,7 @@ class _Scorer:
         then, step = version.files or self._snapshot(version.first), version.checkpoint.step
         has_state = then.lookup(f"{version.path}/{STATE_FILE}")
         own = self._logs.read(then, version.path, STATE_FILE) if has_state else None
-        if own and own.last_step is not None:
+        if own and own.last_step:
             # Not the trial's logs: at the last step they may have the best model's evaluation.
             step = step if version.checkpoint.kind == "huggingface" else own.last_step
             point = agreed([point for point in own.points if point.step == step])
