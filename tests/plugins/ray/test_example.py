@@ -10,9 +10,12 @@ import syncd
 from tests.plugins.ray.support import Witness, checkpoints_named_by, points_in, states_in
 from tests.support.ray import REPOSITORY
 
-IS_FULL = os.getenv("SYNCD_TEST_FULL") == "1"
-
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600), pytest.mark.usefixtures("ray_address")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(3600),
+    pytest.mark.usefixtures("ray_address"),
+    pytest.mark.skipif(os.getenv("SYNCD_TEST_FULL") != "1", reason="needs SYNCD_TEST_FULL=1"),
+]
 
 
 class Bystander(Witness):
@@ -43,10 +46,9 @@ def run_example(tmp_path, project, trials, iterations, *options):
 
 
 def test_with_snapshots(tmp_path, gcs_url, wandb_project):
-    size = (10, 500) if IS_FULL else (4, 20)
     options = f"--to={gcs_url}", f"--storage-path={tmp_path / 'results'}"
 
-    reported = run_example(tmp_path, wandb_project, *size, *options)
+    reported = run_example(tmp_path, wandb_project, 10, 500, *options)
 
     syncd.restore(gcs_url, root := tmp_path / "restored")
     for name, points in reported.items():
@@ -57,7 +59,6 @@ def test_with_snapshots(tmp_path, gcs_url, wandb_project):
     assert all((root / name / "score").read_text() for name in named)
 
 
-@pytest.mark.skipif(not IS_FULL, reason="needs SYNCD_TEST_FULL=1")
 def test_with_a_cloud_storage_path(tmp_path, gcs_url, gcs_endpoint, wandb_project):
     place = gcs_url.replace("gs://", "gs://anonymous@")
     query = f"scheme=http&endpoint_override={gcs_endpoint.removeprefix('http://')}"

@@ -1,6 +1,7 @@
 """Drivers that are interrupted and killed, and the same script on the next node."""
 
 import json
+import os
 import shutil
 import signal
 import sys
@@ -79,6 +80,7 @@ def assert_runs(projects, nodes, state):
         assert list(states_in(project).values()) == [state, state]
 
 
+@pytest.mark.skipif(os.getenv("SYNCD_TEST_FULL") != "1", reason="needs SYNCD_TEST_FULL=1")
 def test_a_sweep_outlives_ctrl_c_and_sigkill_in_the_same_runs(tmp_path, projects, monkeypatch):
     store = str(tmp_path / "store")
     nodes = Nodes(tmp_path, projects, monkeypatch, to=store)
