@@ -95,7 +95,7 @@ def _uploads(row, suffix):
 LINES = [
     *_uploads(None, ""),
     Line(
-        "Those files, by a running daemon",
+        "5,000 files of 4 KiB, by a running daemon",
         "small",
         "pass",
         (_against("restic", 1, work="small"),),
