@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import requests
 
-from syncd import testing
 from syncd_mlflow.names import distinct_name
+from tests.support.contract import ProjectContract
 from tests.support.nodes import Node, write_rows
 from tests.support.proxy import FaultProxy
 from tests.support.trackers import MlflowProject
@@ -84,22 +84,13 @@ def mlflow_server(version, backend):
             yield f"http://127.0.0.1:{port}"
 
 
-class TestServer(testing.TrackerContract):
+class TestServer(ProjectContract):
     @pytest.fixture(scope="class", params=SERVERS)
     @classmethod
     def url(cls, request):
         with mlflow_server(*SERVERS[request.param]) as server:
             cls.project = MlflowProject(server)
             yield cls.project.url
-
-    def curve(self, url, run_id, key):
-        return self._seen(run_id).series(key)
-
-    def delete(self, url, run_id):
-        self.project.delete(self._seen(run_id))
-
-    def _seen(self, run_id):
-        return next(run for run in self.project.runs() if run.id == run_id)
 
     def test_colliding_keys_and_long_params_on_two_nodes(self, url, tmp_path):
         project, log = MlflowProject(self.project.server), tmp_path / "root/a/metrics.jsonl"

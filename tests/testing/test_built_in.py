@@ -8,6 +8,7 @@ from syncd import testing
 from syncd.base import registry
 from syncd.testing import SampleLog, SampleSave
 from tests.metrics.readers.support import scalar_event, wandb_log
+from tests.support.contract import ProjectContract
 from tests.support.trackers import MlflowProject, WandbProject
 
 POINTS = [(1, 0.75), (2, 0.25)]
@@ -112,7 +113,7 @@ class TestKinds(testing.CheckpointKindContract):
 
 
 @pytest.mark.slow
-class TestTrackers(testing.TrackerContract):
+class TestTrackers(ProjectContract):
     @pytest.fixture(scope="class", params=["mlflow", "wandb"])
     @classmethod
     def url(cls, request):
@@ -124,15 +125,6 @@ class TestTrackers(testing.TrackerContract):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("WANDB_API_KEY", "0123456789" * 4)
             yield cls.project.url
-
-    def curve(self, url, run_id, key):
-        return self._seen(run_id).series(key)
-
-    def delete(self, url, run_id):
-        self.project.delete(self._seen(run_id))
-
-    def _seen(self, run_id):
-        return next(run for run in self.project.runs() if run.id == run_id)
 
 
 def test_none_is_left_out():
