@@ -151,9 +151,10 @@ class Loop:
             for flush in new:
                 flush.round, flush.settled_at = round_, self._deletions.settled_at()
         elif now >= self._next_pass():
-            self._early_pass_at = now if requests.wants_a_pass else self._early_pass_at
-            requests.wants_a_pass = False
-            self._scanner.scan(all_logs=True, full=not self._scanner.has_events)
+            if is_wanted := requests.wants_a_pass:
+                self._early_pass_at, requests.wants_a_pass = now, False
+            # The event of a write just before the request may still be on its way.
+            self._scanner.scan(all_logs=True, full=is_wanted or not self._scanner.has_events)
             self._begin_pass()
             if not requests.flushes:
                 self.queue.retry_all(self._settings.settle)

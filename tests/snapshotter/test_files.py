@@ -9,9 +9,11 @@ import zipfile
 import pytest
 
 from syncd.base import linux
+from syncd.capture.events import Events
 from syncd.store import Writer
 from tests.support.command import picture
 from tests.support.node import append, write
+from tests.support.waiting import wait_for
 
 
 def test_modes_times_links_and_empty_directories_come_back(node):
@@ -244,3 +246,13 @@ def test_storing_a_file_leaves_its_access_time(node):
     os.utime(file := write(node / "t/notes.txt"), (1, 2))
     assert node.sync() == {}
     assert file.stat().st_atime == 1
+
+
+def test_a_requested_pass_takes_a_write_whose_event_is_late(make_node, monkeypatch):
+    monkeypatch.setattr(Events, "dispatch", lambda *_: None)
+    node = make_node(once=False, interval=3600)
+    write(node / "t/state.bin", "old")
+    node.sync()
+    write(node / "t/state.bin", "new")
+    node._daemon.request_pass()
+    wait_for(lambda: node.stored_files() == {"t/state.bin": b"new"}, timeout=20)
