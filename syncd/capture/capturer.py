@@ -54,6 +54,10 @@ class Capture:
     is_trimmed: bool = False
     """It is a closed log, taken without its unfinished last record."""
 
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
 
 class Capturer:
     """Its methods raise `NotReadyError`, `VanishedError`, or `OSError` for an unreadable file."""

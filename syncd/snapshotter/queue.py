@@ -248,7 +248,8 @@ class Queue:
         try:
             upload = self._uploads.begin(task, views, self._meter(task))
             if not upload.is_moot:
-                with self._capturer.releasing_on_error(upload.capture or Capture("")):
+                with self._capturer.releasing_on_error(upload.capture or Capture("")) as capture:
+                    task.size = max(task.size, capture.size)  # it may have grown since the scan
                     self._uploads.require_room(task, unread)
         except Exception as error:  # noqa: BLE001 - each kind has its answer there
             self.send_back(task, error)

@@ -67,6 +67,7 @@ class Upload:
     stored: Stored
     task: Task
     on_read: Callable[[int], None]
+    require_room: Callable[[int], None]
     sent: Sent
 
     capture: Capture | None = None
@@ -88,6 +89,8 @@ class Upload:
             if self.task.is_bundle:
                 return self._run_bundle()
             capture = capture or self._open()
+            if (growth := capture.size - self.task.size) > 0:  # since the scan
+                self.require_room(growth if capture.extends_stored else capture.size)
             if self.part:
                 return self._run_part(capture, *self.part)
             if self.task.item.role is Role.PART:

@@ -21,7 +21,7 @@ from syncd.snapshotter.log_checks import LogCheck, Visits
 from syncd.snapshotter.ranks import Ranks
 from syncd.snapshotter.rollbacks import Rollbacks
 from syncd.snapshotter.stored import Stored
-from syncd.snapshotter.task import Task
+from syncd.snapshotter.task import HEAVY_BYTES, Task
 from syncd.snapshotter.upload import Sent, Upload, series_of
 from syncd.store import Content, File, Writer
 
@@ -82,7 +82,9 @@ class Uploads:
         """Raises as the capturer does. With no `capture`, the upload's worker opens the item."""
         item, stored = task.item, self.stored
         self._refuse_what_was_rolled_back(task, views.get(task.trial))
-        upload = Upload(self._capturer, self._writer, stored, task, on_read, self._sent)
+        upload = Upload(
+            self._capturer, self._writer, stored, task, on_read, self._require_bytes, self._sent
+        )
         if item.role is Role.LOG:
             entry = stored.entry(item.path)
             content = entry.content if isinstance(entry, File) else Content()
@@ -120,13 +122,19 @@ class Uploads:
     def require_room(self, task: Task, unread: int) -> None:
         """A store on the trainer's disk has to leave room for the next save."""
         self._largest_save = max(self._largest_save, task.size * task.is_checkpoint)
+        entry = self.stored.entry(task.path) if task.is_log and self._store_directory else None
+        self._require_bytes(task.size - (entry.size if isinstance(entry, File) else 0), unread)
+
+    def _require_bytes(self, size: int, unread: int = 0) -> None:
+        """For any thread."""
         if not (directory := self._store_directory):
             return
         disk = shutil.disk_usage(directory)
-        floor = min(_FREE_FLOOR_BYTES, disk.total * _FREE_FLOOR_SHARE) / (1 if task.is_heavy else 2)
-        entry = self.stored.entry(task.path) if task.is_log else None
-        size = task.size - (entry.size if isinstance(entry, File) else 0)
-        if disk.free - unread - size < floor + self._largest_save:
+        floor = min(_FREE_FLOOR_BYTES, disk.total * _FREE_FLOOR_SHARE)
+        if (
+            disk.free - unread - size
+            < floor / (1 if size > HEAVY_BYTES else 2) + self._largest_save
+        ):
             raise NotReadyError(
                 f"is not stored, since the store shares the trainer's disk, which has only "
                 f"{format_size(disk.free)} free; free some space, or give --to another disk",

@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ from syncd.base.timing import Deadline
 from syncd.capture.open_file import OpenFile
 from syncd.config.units import KIB, MIB
 from syncd.snapshotter import log_checks, plan
+from syncd.snapshotter.uploads import Uploads
 from syncd.store import Limits, Store
 from syncd.store.backends.local import LocalBackend
 from tests.store.helpers import Bytes, Spy, noise
@@ -246,3 +248,21 @@ def test_an_edit_in_the_middle_of_a_long_log_is_found(log, then):
             append(log.path, "more\n")
         log.node.sync() if then == "a flush" else log.one_pass()
     assert log.is_stored()
+
+
+@pytest.mark.parametrize("path", ["t/step_1/weights.bin", "t/samples.bin", "t/train.log"])
+def test_a_file_that_grew_since_the_scan_needs_room_for_its_new_size(node, monkeypatch, path):
+    usage, begin = shutil.disk_usage(node.root), Uploads.begin
+    usage = usage._replace(total=10 * MIB, free=5 * MIB)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+
+    def grow_and_begin(uploads, task, *more):
+        if path in task.item.stamps and (node / path).stat().st_size < MIB:
+            write(node / path, b"a line\n" * MIB)
+        return begin(uploads, task, *more)
+
+    monkeypatch.setattr(Uploads, "begin", grow_and_begin)
+    write(node / path, "a line\n")
+    write(node / "t/step_1/.syncd-complete", "")
+    assert "the store shares the trainer's disk" in " ".join(node.sync().values())
+    assert path not in node.stored_files()
