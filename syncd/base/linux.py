@@ -96,6 +96,12 @@ def adopt_orphans() -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def usable_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def lower_priority() -> None:
     """Put this thread, and those that it starts, behind others for the CPU and the disk."""
     if sys.platform == "linux":  # elsewhere it would be the whole process

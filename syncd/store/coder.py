@@ -9,6 +9,7 @@ from typing import BinaryIO, Literal, NamedTuple
 from blake3 import blake3
 
 from syncd.base import linux
+from syncd.base.parallel import FairSlots
 from syncd.store.bases import Bases
 from syncd.store.entries import Extent, Width
 from syncd.store.packs import compress_if_it_pays
@@ -41,6 +42,7 @@ class Coder:
     ) -> None:
         self._compress = compress
         self._tradeoff = tradeoff
+        self._turns = FairSlots(tradeoff.coders)
         self._bases = bases
         self._find = find
 
@@ -50,11 +52,21 @@ class Coder:
 
     def code(self, data: bytes, digest: bytes, slot: str) -> Coded:
         """With no `slot`, the piece neither gets a base nor becomes one."""
-        if self._compress == "off" or (self._compress == "auto" and not self._tradeoff.pays()):
-            return self.plain(data)
-        sample = sample_of(lambda at, length: data[at : at + length], len(data))
-        if not (floats := floats_in(sample)):
-            return self.plain(data)
+        if self._is_wanted():
+            sample = sample_of(lambda at, length: data[at : at + length], len(data))
+            if floats := floats_in(sample):
+                # More threads than cores would all finish late, with the link idle until then.
+                with self._turns:
+                    if self._is_wanted():
+                        return self._code_floats(data, digest, slot, sample, floats)
+        return self.plain(data)
+
+    def _is_wanted(self) -> bool:
+        return self._compress == "on" or (self._compress == "auto" and self._tradeoff.pays())
+
+    def _code_floats(
+        self, data: bytes, digest: bytes, slot: str, sample: bytes, floats: Floats
+    ) -> Coded:
         from syncd.store import planes  # NumPy is slow to import
 
         started, bases, coded = time.monotonic(), self._bases if slot else None, None

@@ -16,8 +16,9 @@ class Tradeoff:
     Coding may also lose a little time. That keeps the figures fresh, and codes small checkpoints.
     """
 
-    def __init__(self, concurrency: int) -> None:
-        self._concurrency = concurrency
+    def __init__(self, coders: int) -> None:
+        self.coders = coders
+        """How many threads may code at once."""
         self._sent = self._link_seconds = self._saved = self._coding_seconds = 0.0
         self._credit = _CREDIT_SECONDS
         self._in_flight = 0
@@ -32,7 +33,7 @@ class Tradeoff:
     def note(self, saved: int, seconds: float) -> None:
         """A thread took this long to save that many bytes, while the other threads went on."""
         with self._lock:
-            seconds /= self._concurrency
+            seconds /= self.coders
             self._credit = max(-_CREDIT_SECONDS, self._credit - self._loss(saved, seconds))
             self._saved = _MEMORY * self._saved + saved
             self._coding_seconds = _MEMORY * self._coding_seconds + seconds

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Set
 from functools import partial
 from itertools import accumulate
 
+from syncd.base import linux
 from syncd.base.parallel import FairSlots, run_all
 from syncd.base.priority import WORTH_A_THREAD, Background
 from syncd.config.units import KIB
@@ -52,7 +53,7 @@ class Uploader:
         self._sealed: dict[bytes, Pack] = {}  # full or flushed, and not in the store yet
         self._lock = threading.Lock()
         self._turns = _Turns()
-        self._tradeoff = Tradeoff(history.limits.concurrency)
+        self._tradeoff = Tradeoff(min(history.limits.concurrency, linux.usable_cores()))
         self._coder = Coder(compress, self._tradeoff, bases, self._find)
 
     def upload(self, source: Source, previous: Content, *, append: bool, series: str) -> Content:

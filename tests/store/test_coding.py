@@ -215,7 +215,7 @@ def test_fuzzed_planes_are_damage_or_other_bytes():
 def test_auto_codes_while_the_link_is_the_limit(monkeypatch, link, share_coded):
     now, chunk, coded = [0.0], 8e6, 0
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    tradeoff = Tradeoff(concurrency=1)
+    tradeoff = Tradeoff(coders=1)
     for _ in range(1000):
         if pays := tradeoff.pays():
             now[0] += (seconds := chunk / 500e6)
