@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 
 from syncd.base.paths import join, name_of, parent_of
 from syncd.capture.events import Events
@@ -21,6 +22,7 @@ _FULL_SCANS_SHARE_OF_A_CORE = 0.0005
 _HOT_SECONDS = 60.0
 _COLD_PEEKS_PER_SCAN = 100
 _COLD_PEEKS_WHILE_IDLE = 50
+_DIRECTORY_PEEKS_PER_PASS = 250
 
 
 class Scanner:
@@ -54,6 +56,7 @@ class Scanner:
         self._last_full_scan = -math.inf
         self._hot: dict[str, float] = {}
         self._cold: deque[str] = deque()
+        self._passes = 0
 
     @property
     def has_events(self) -> bool:
@@ -110,8 +113,7 @@ class Scanner:
         now = time.monotonic()
         self._hot = {path: at for path, at in self._hot.items() if now - at < _HOT_SECONDS}
         if all_logs or not self._cold:
-            # Directories do raise events, so for them once a pass is enough.
-            self._cold = deque(self._listings if all_logs or not self.has_events else ())
+            self._cold = deque(self._directories_to_peek_at(is_a_pass=all_logs))
             self._cold.extend(path for view in self.views.values() for path in view.growing)
         most = _COLD_PEEKS_WHILE_IDLE if self.is_idle else _COLD_PEEKS_PER_SCAN
         turn = len(self._cold) if all_logs else min(len(self._cold), most)
@@ -128,6 +130,16 @@ class Scanner:
             if self._stamp(path) != known:
                 changed.add(directory)
         return changed
+
+    def _directories_to_peek_at(self, *, is_a_pass: bool) -> Iterable[str]:
+        """Directories do raise events, so for them a share in each pass is enough."""
+        if not self.has_events:
+            return self._listings
+        if not is_a_pass:
+            return ()
+        self._passes += 1
+        shares = len(self._listings) // _DIRECTORY_PEEKS_PER_PASS + 1
+        return islice(self._listings, self._passes % shares, None, shares)
 
     def _stamp(self, path: str) -> Stamp | None:
         try:

@@ -1,10 +1,10 @@
 """syncd watch"""
 
 import logging
+import os
 import signal
 import threading
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from syncd.base.grace import Grace, exit_now
@@ -64,18 +64,19 @@ def _watch(daemon: "Daemon", watchman: "Watchman", ending: "_Ending") -> "Status
     settings = daemon.settings
     daemon.start()
     with showing_progress("uploading", daemon.upload_progress):
-        if not settings.once:
-            watchman.start(daemon.vitals)
-            ending.wait()
-            notice = ending.notice
-            seconds = notice.seconds if notice else settings.grace
-            log.info("%s: finishing within %g s", ending.cause, round(seconds, 1))
-            watchman.is_stopped("is preempted" if notice else "is stopped", ending.cause, seconds)
-            if notice:
-                _wait_for_the_trainer(settings, ending)
-            # The same signal may have killed the trainer. One that lives will write on.
-            daemon.note_ending(Ending.death(settings.settle))
-            daemon.wait_until_quiet(ending.cannot_wait)
+        if settings.once:
+            return daemon.stop_after_one_pass()
+        watchman.start(daemon.vitals)
+        ending.wait()
+        notice = ending.notice
+        seconds = notice.seconds if notice else settings.grace
+        log.info("%s: finishing within %g s", ending.cause, round(seconds, 1))
+        watchman.is_stopped("is preempted" if notice else "is stopped", ending.cause, seconds)
+        if notice:
+            _wait_for_the_trainer(settings, ending)
+        # The same signal may have killed the trainer. One that lives will write on.
+        daemon.note_ending(Ending.death(settings.settle))
+        daemon.wait_until_quiet(ending.cannot_wait)
         return daemon.stop()
 
 
@@ -92,7 +93,10 @@ class _Ending:
 
     def __init__(self, seconds: float) -> None:
         self.grace = Grace(seconds)
-        self._signals: SimpleQueue[None] = SimpleQueue()
+        self._woken, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
+        # Only this thread runs handlers, and a signal that another one takes would not wake it.
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         self._is_interrupted = False
         self._daemon: Daemon | None = None
         self.cause = ""
@@ -107,8 +111,7 @@ class _Ending:
 
     def wait(self) -> None:
         while not self.grace.has_begun:
-            with suppress(Empty):  # a signal that another thread takes does not end the wait
-                self._signals.get(timeout=0.5)
+            os.read(self._woken, 1)
 
     def cannot_wait(self) -> bool:
         return self._is_interrupted or self.grace.is_time_for_the_last_pass
@@ -134,6 +137,7 @@ class _Ending:
 
     def _begin(self, seconds: float | None) -> None:
         self.grace.begin(seconds)
-        self._signals.put(None)
+        with suppress(BlockingIOError):
+            os.write(self._waker, b"\0")
         if self._daemon:
             self.hurry(self._daemon)

@@ -94,6 +94,7 @@ class Daemon:
         self._is_closed = threading.Event()
         self._stopping = threading.Lock()
         self._last: Status | None = None
+        self._trusts_its_scan = False
         self._links: dict[str, Mapping[str, str]] = {}
         self._linked_at = -1
         self._transcripts = Transcripts(state_dir)
@@ -191,6 +192,11 @@ class Daemon:
         return replace(status, waiting=(*status.waiting, *logs))
 
     # For syncd's own processes. These are not part of the public API.
+
+    def stop_after_one_pass(self) -> Status:
+        """Right after `start`, whose scan then serves for the pass too."""
+        self._trusts_its_scan = True
+        return self.stop()
 
     def count_attempt(self, trial: TrialDirectory) -> Callable[[], bool]:
         """The function returned tells whether the journal has the attempt."""
@@ -304,7 +310,7 @@ class Daemon:
         if is_final:
             self.note_ending(Ending.now("well", self._started_ns))
         snapshots, deadline = self._snapshots, Deadline(within=[asked, self._working_time])
-        self._scanner.scan(full=True)
+        self._scanner.scan(full=not self._trusts_its_scan)
         flush = snapshots.flush(deadline) if snapshots else None
         give_up = self._metrics.flush(deadline)
         is_stored = flush and wait_until(flush.is_over.is_set, flush.give_up)
