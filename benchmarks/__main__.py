@@ -34,7 +34,7 @@ ROWS = {
     "help": Row(transfers.start_up, repeats=9),
     "checkpoint": Row(transfers.checkpoint, (*TOOLS,), repeats=3),
     "tensors": Row(tensors.saves, _COPIERS),
-    "link": Row(tensors.saves, _COPIERS, rate=targets.LINK),
+    "link": Row(tensors.saves, _COPIERS, repeats=3, rate=targets.LINK),
     "small": Row(transfers.small_files_and_a_pass, (*TOOLS,), repeats=5),
     "distant": Row(transfers.uploads, _PAIRED, repeats=3, delay=0.03),
     "tls": Row(transfers.uploads, _PAIRED, repeats=3, tls=True),

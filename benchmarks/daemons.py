@@ -68,6 +68,7 @@ def sweep(lab, tools, repeats, meanwhile):
         }
     # With no pass and no prune of its own, so that each count is that of one pass.
     with settled_daemon(lab, tool, root, "--interval", "1h"):
+        cost_of(logs[:1])  # the first sign of work brings a heartbeat
         audit, _ = cost_of([])  # a flush also asks the store what it has, and a pass does not
         one = [cost_of(logs[500:501]) for _ in range(5)]
         many = [cost_of(logs[start::10]) for start in range(1, 6)]

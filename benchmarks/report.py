@@ -68,6 +68,7 @@ def render(results):
         if "restic" in tools
     )
     alone = ([title, _with_the_rest(tools)] for title, tools in lines if "restic" not in tools)
+    start_up = pair("link", "start", "syncd", "seconds", "{:.1f}")
     shares = [("syncd", "link", "syncd"), ("syncd on loopback", "tensors", "syncd")]
     parts = [
         _wrap(results["machine"]),
@@ -75,7 +76,8 @@ def render(results):
         "The share of a checkpoint's bytes that is sent, for the first save and for the next one.\n"
         "s5cmd and rclone send them all.",
         of_saves("share", "{:.2f}", [*shares, ("restic", "link", "restic")]),
-        "Seconds for the same two saves, on a link of 50 MB/s:",
+        "Seconds for the same two saves, on a link of 50 MB/s. Those of syncd include its\n"
+        f"start-up: a checkpoint of 128 KiB takes {start_up}.",
         of_saves("seconds", "{:.1f}", [(tool, "link", tool) for tool in copiers]),
         "And on loopback, where a process's start is much of the time:",
         of_saves("seconds", "{:.1f}", [(tool, "tensors", tool) for tool in copiers]),

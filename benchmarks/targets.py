@@ -1,6 +1,7 @@
 """The lines of docs/performance.md, and the targets that a run of the benchmarks reports on."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from benchmarks.lab import MIB
@@ -55,9 +56,9 @@ def _slowness(rival, most):
     return Target(f"time against {rival}", most, ratio)
 
 
-def _beyond_the_bytes(tools, works):
-    own = tools["syncd"]
-    return own["seconds"] - works["start"]["syncd"]["seconds"] - 1.15 * own["sent_mib"] * MIB / LINK
+def _beyond_the_bytes(save, tools, works):
+    own, start = tools["syncd"], works[f"start {save}"]["syncd"]
+    return own["seconds"] - start["seconds"] - 1.15 * own["sent_mib"] * MIB / LINK
 
 
 _SHARES = {
@@ -73,7 +74,7 @@ _SAVES = [
         f"{key} {save}",
         (
             _own("share", most),
-            Target("seconds beyond 1.15 x its bytes' time", 0, _beyond_the_bytes),
+            Target("seconds beyond 1.15 x its bytes' time", 0, partial(_beyond_the_bytes, save)),
         ),
     )
     for key, shares in _SHARES.items()

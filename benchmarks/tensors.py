@@ -1,9 +1,11 @@
 """Rows for the checkpoints of a real training, which train.py has made."""
 
 import shutil
+from collections import defaultdict
+from itertools import product
 from typing import NamedTuple
 
-from benchmarks.lab import CHECKPOINTS, MIB, digest_of
+from benchmarks.lab import CHECKPOINTS, KIB, MIB, digest_of, medians, write_weights
 from benchmarks.tools import TOOLS, Syncd
 
 
@@ -26,24 +28,40 @@ TRAININGS = {
 
 
 def saves(lab, tools, repeats):
-    """Two saves of each training. The trainer deletes the first once it has written the second."""
-    results, root = {}, lab.directory / "root"
-    root.mkdir()
-    results["start", "syncd"] = lab.measure(Syncd(lab, "start").store(root))._asdict()
-    for number, (key, training) in enumerate(TRAININGS.items()):
-        users = {name: TOOLS[name](lab, f"{name}-{number}") for name in tools}
+    """Two saves of each training. Only syncd is repeated, with its start-up measured in between."""
+    costs, sizes, root = defaultdict(list), {}, lab.directory / "root"
+    for repeat, (number, (key, training)) in product(range(repeats), enumerate(TRAININGS.items())):
+        for name, cost in _start_up(lab, f"start-{repeat}-{number}"):
+            costs[name, "syncd"].append(cost)
+        names = ["syncd"] if repeat else tools
+        users = {name: TOOLS[name](lab, f"{name}-{repeat}-{number}") for name in names}
         for save, step in zip(("first", "later"), training.steps, strict=True):
-            size = _save(training, step, root / "trial")
+            sizes[f"{key} {save}"] = _save(training, step, root / "trial")
             for name, tool in users.items():
-                # Settling is no part of the time that the bytes take.
-                cost = lab.measure([*tool.store(root), *["--settle", "0"] * (name == "syncd")])
-                share = cost.sent_mib * MIB / size
-                results[f"{key} {save}", name] = cost._asdict() | {"share": share}
+                costs[f"{key} {save}", name].append(lab.measure(_store(tool, root)))
         lab.run(*users["syncd"].restore(copy := lab.directory / "copy"))
         assert digest_of(copy) == digest_of(root), key
         for name in (copy.name, root.name, *(tool.prefix for tool in users.values())):
             lab.discard(name)
+    results = {key: medians(found) | {"runs": len(found)} for key, found in costs.items()}
+    for (work, _), figures in results.items():
+        if work in sizes:
+            figures["share"] = figures["sent_mib"] * MIB / sizes[work]
     return results
+
+
+def _start_up(lab, name):
+    """What takes as long for any checkpoint: two saves that are just large enough to be coded."""
+    tool, root = Syncd(lab, name), lab.directory / f"root-{name}"
+    for step, save in enumerate(("first", "later"), 1):
+        shutil.rmtree(root, ignore_errors=True)
+        write_weights(root / f"trial/checkpoint-{step}.pt", (128 + step) * KIB)
+        yield f"start {save}", lab.measure(_store(tool, root))
+
+
+def _store(tool, root):
+    """Settling is no part of the time that the bytes take."""
+    return [*tool.store(root), *["--settle", "0"] * isinstance(tool, Syncd)]
 
 
 def _save(training, step, trial):
