@@ -56,10 +56,12 @@ def repeat(name: str, work: Callable[[], float], until: threading.Event, first: 
 
 def wait_until(condition: Callable[[], object], give_up: Callable[[], bool]) -> bool:
     """Poll a condition, and tell whether it came true before `give_up` did."""
+    started = time.monotonic()
     while not condition():
         if give_up():
             return False
-        time.sleep(POLL_SECONDS)
+        # Short waits are the many, and each would otherwise overshoot by half a poll.
+        time.sleep(min(POLL_SECONDS, POLL_SECONDS / 10 + (time.monotonic() - started) / 100))
     return True
 
 

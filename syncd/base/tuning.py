@@ -9,12 +9,14 @@ from contextlib import suppress
 from syncd.base import linux
 
 _MOST_DESCRIPTORS = 65_536
+_OBJECTS_OF_A_START = 400_000
 
 
 def tune_process() -> None:
     linux.reuse_freed_memory()
     # Imports and scans make many objects that stay, and each collection would walk them again.
-    gc.set_threshold(20_000)
+    gc.set_threshold(_OBJECTS_OF_A_START)
+    gc.callbacks.append(lambda *_: gc.set_threshold(20_000))
     atexit.register(gc.freeze)
     # A thread that reads small files asks for the GIL after each of its many system calls.
     sys.setswitchinterval(0.001)

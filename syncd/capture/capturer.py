@@ -157,7 +157,7 @@ class Capturer:
                 if has_writer or (has_writer is None and self.settling.left(path, [stamp])):
                     continue
                 data = os.pread(descriptor, stamp.size, 0)
-                is_whole = not formats.is_cut_short(descriptor, path, stamp.size)
+                is_whole = not formats.inspect(descriptor, path, stamp.size, data).flaw
                 if is_whole and len(data) == stamp.size and Stamp.of(os.fstat(descriptor)) == stamp:
                     found[path] = data
         return found

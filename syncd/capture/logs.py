@@ -58,11 +58,16 @@ def reader_of(name: str) -> str | None:
     return _row_of(name)[1]
 
 
-def _row_of(name: str) -> tuple[LogFormat | None, str | None]:
+def may_be_a_log(name: str) -> bool:
+    """Most names fail this, and quickly. No built-in reader claims those."""
     name = name.lower()
-    if name.endswith(_ENDINGS) or ".tfevents." in name:  # most names fail this, and quickly
+    return name.endswith(_ENDINGS) or ".tfevents." in name
+
+
+def _row_of(name: str) -> tuple[LogFormat | None, str | None]:
+    if may_be_a_log(name):
         for pattern, form, reader in _ROWS:
-            if pattern.fullmatch(name):
+            if pattern.fullmatch(name.lower()):
                 return form, reader
     return None, None
 

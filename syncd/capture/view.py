@@ -129,6 +129,14 @@ class TrialView:
         stamps = {path: stamp} | siblings | stamps_under(path, self.listings)
         return Item(path, claim.role, stamps, claim.kind, claim.step, join(directory, claim.series))
 
+    def lone_file(self, path: str) -> Stamp | None:
+        """The stamp of a regular file that is an item by itself, for less than `item` costs."""
+        directory, _, name = path.rpartition("/")
+        if (claims := self.claims.get(directory)) is None or name in claims:
+            return None
+        stamp = self.listings[directory].entries.get(name)
+        return stamp if stamp and stat.S_ISREG(stamp.mode) else None
+
     def items(self) -> Iterator[Item]:
         return filter(None, map(self.item, self.changes_since(None)))
 

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import sqlite3
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
@@ -23,8 +24,11 @@ _SCHEMA = """
     CREATE INDEX seen_by_trial ON seen (trial)
 """
 _COLUMNS = "path, trial, fingerprint, version, checkpoint_kind"
+_FIELDS = "(%r, %d, %d, %d, %d, %d)"
 _PATHS_IN_A_QUERY = 500
 _LAST_COMMIT = "/"  # no path, and no trial
+# As `os.fsdecode` does it, which costs a restart too much.
+_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
 
 TRIMMED = "trimmed "
 """Before the fingerprint of a closed log that is stored without its unfinished last record."""
@@ -99,10 +103,10 @@ class SyncIndex:
     def _select(self, condition: str, *values: str) -> Iterator[tuple[str, Seen]]:
         query = f"SELECT {_COLUMNS} FROM seen {condition}"
         try:
-            for path, trial, mark, version, kind in self._database.execute(
-                query, [*map(os.fsencode, values)]
-            ):
-                yield os.fsdecode(path), Seen(os.fsdecode(trial), mark, version, kind)
+            cursor = self._database.execute(query, [*map(os.fsencode, values)])
+            for path, trial, mark, version, kind in cursor:
+                fields = trial.decode(*_NAMES), mark, version, kind
+                yield path.decode(*_NAMES), tuple.__new__(Seen, fields)
         except sqlite3.Error:
             with self._surviving():
                 raise
@@ -123,5 +127,12 @@ class SyncIndex:
 
 
 def fingerprint(stamps: Mapping[str, Stamp]) -> str:
-    fields = [(path, *stamps[path]) for path in sorted(stamps)]
-    return hashlib.blake2b(repr(fields).encode(), digest_size=12).hexdigest()
+    return _digest(", ".join([_FIELDS % (path, *stamps[path]) for path in sorted(stamps)]))
+
+
+def fingerprint_of_file(path: str, stamp: Stamp) -> str:
+    return _digest(_FIELDS % (path, *stamp))
+
+
+def _digest(fields: str) -> str:
+    return hashlib.blake2b(f"[{fields}]".encode(), digest_size=12).hexdigest()

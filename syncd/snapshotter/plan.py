@@ -7,7 +7,7 @@ from syncd.base.paths import ancestors, is_under
 from syncd.capture.trial import Stamp
 from syncd.capture.view import Item, Role, TrialView
 from syncd.snapshotter.deletions import Deletions
-from syncd.snapshotter.index import TRIMMED, Seen, SyncIndex, fingerprint
+from syncd.snapshotter.index import TRIMMED, Seen, SyncIndex, fingerprint, fingerprint_of_file
 from syncd.snapshotter.queue import Queue
 from syncd.snapshotter.stored import Stored, version_of
 from syncd.snapshotter.task import HEAVY_BYTES, HELD, TINY_BYTES, State, Task, fresh_until
@@ -185,7 +185,9 @@ class Planner:
         """The paths that are not as the index says, and those that only the index has."""
         unchanged, gone = set(), []
         for path, seen in self._index.of_trial(view.directory):
-            if (item := view.item(path)) is None:
+            if (stamp := view.lone_file(path)) and _is_file_stored(path, stamp, seen, stored):
+                unchanged.add(path)
+            elif (item := view.item(path)) is None:
                 gone.append(path)
             elif _is_stored(item, seen, stored):
                 unchanged.add(path)
@@ -228,6 +230,15 @@ def _files_of(tasks: Mapping[str, Task]) -> int:
     return sum(len(task.paths) for task in tasks.values())
 
 
+def _is_file_stored(path: str, stamp: Stamp, seen: Seen, stored: Stored) -> bool:
+    """The quick yes of `_is_stored`, for nearly all of a restart's work."""
+    return (
+        not stored.lost
+        and seen.fingerprint == fingerprint_of_file(path, stamp)
+        and seen.version == stored.version_of_file(path)
+    )
+
+
 def _is_stored(item: Item, seen: Seen, stored: Stored) -> bool:
     """Whether the store's head has the very version that is on the disk, with all its bytes."""
     is_unchanged = seen.fingerprint.removeprefix(TRIMMED) == fingerprint(item.stamps)
@@ -236,8 +247,6 @@ def _is_stored(item: Item, seen: Seen, stored: Stored) -> bool:
         return bool(seen.checkpoint_kind) or (is_unchanged and stored.has(item.path))
     if not is_unchanged:
         return False
-    if item.role is Role.FILE and not stored.lost:  # nearly all of a restart's work
-        return stored.version_of_file(item.path) == seen.version
     entries = stored.entries_of(item)
     has_siblings = item.role is not Role.CHECKPOINT or not entries or entries.keys() >= {*item.tops}
     return (

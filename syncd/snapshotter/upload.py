@@ -15,7 +15,7 @@ from syncd.capture.open_file import ChangedError, OpenFile
 from syncd.capture.readiness import Cause, NotReadyError
 from syncd.capture.trial import Stamp
 from syncd.capture.view import Item, Role
-from syncd.snapshotter.index import TRIMMED, Seen, fingerprint
+from syncd.snapshotter.index import TRIMMED, Seen, fingerprint, fingerprint_of_file
 from syncd.snapshotter.log_checks import LogCheck
 from syncd.snapshotter.ranks import Note, Ranks, rank_of
 from syncd.snapshotter.stored import Stored, version_of
@@ -157,7 +157,8 @@ class Upload:
         for path, data in self.capturer.read_bundle(self.task.item).items():
             stamp, content = stamps[path], self.writer.upload(_InMemory(data, len(data)))
             entries[path] = file = File(stat.S_IMODE(stamp.mode), stamp.mtime_ns, content)
-            members[path] = Seen(trial, fingerprint({path: stamp}), version_of(path, {path: file}))
+            mark = fingerprint_of_file(path, stamp)
+            members[path] = Seen(trial, mark, version_of(path, {path: file}))
         self.on_read(self.task.size)
         put = {name(path): entry for path, entry in entries.items()}
         change = Change(name(trial), put, expects=dict.fromkeys(put)) if put else None

@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from syncd.capture.formats import Inspection, inspect, is_cut_short, pickles
+from syncd.capture.formats import Inspection, inspect, pickles
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/formats"
 WHOLE, UNCHECKED, CUT = Inspection(checked=True), Inspection(), Inspection("is cut short")
@@ -86,7 +86,7 @@ def look(tmp_path):
             os.pwrite(file.fileno(), data, 0)
             file.truncate(len(data))
             found = inspect(file.fileno(), name, len(data))
-            assert is_cut_short(file.fileno(), name, len(data)) == (found.flaw is not None)
+            assert inspect(file.fileno(), name, len(data), known=data) == found
             return found
 
         yield look

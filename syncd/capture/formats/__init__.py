@@ -8,15 +8,17 @@ __all__ = [
     "LARGEST_CHECKED_JSON",
     "Inspection",
     "inspect",
-    "is_cut_short",
     "is_json",
     "is_json_or_json_lines",
 ]
 
 
-def inspect(descriptor: int, name: str, size: int) -> Inspection:
-    """What the format of a file's first `size` bytes tells about whether they are whole."""
-    contents = Contents(descriptor, size)
+def inspect(descriptor: int, name: str, size: int, known: bytes = b"") -> Inspection:
+    """What the format of a file's first `size` bytes tells about whether they are whole.
+
+    `known` is as much of its start as has been read already.
+    """
+    contents = Contents(descriptor, size, known)
     start = contents.read(0, 10)
     if start.startswith(zips.STARTS):
         return zips.inspect(contents)
@@ -30,7 +32,3 @@ def inspect(descriptor: int, name: str, size: int) -> Inspection:
     if (at := hdf5.find_superblock(contents, name)) is not None:
         return hdf5.inspect(contents, at)
     return UNCHECKED
-
-
-def is_cut_short(descriptor: int, name: str, size: int) -> bool:
-    return inspect(descriptor, name, size).flaw is not None

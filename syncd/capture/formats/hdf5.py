@@ -14,6 +14,8 @@ _NOT_CLOSED = Inspection("was not closed by its writer")
 def find_superblock(contents: Contents, name: str) -> int | None:
     """Its offset. Only a telling name is worth further reads, to look past a large user block."""
     limit = contents.size if name.endswith(_SUFFIXES) else WINDOW
+    if limit <= WINDOW and _SIGNATURE not in contents.read(0, WINDOW):
+        return None
     at = 0
     while at < limit:
         if contents.read(at, len(_SIGNATURE)) == _SIGNATURE:

@@ -26,10 +26,10 @@ CUT_SHORT = Inspection("is cut short")
 class Contents:
     """The first `size` bytes of a file. Small reads near each other share a system call."""
 
-    def __init__(self, descriptor: int, size: int) -> None:
+    def __init__(self, descriptor: int, size: int, start: bytes = b"") -> None:
         self.size = size
         self._descriptor = descriptor
-        self._window = b""
+        self._window = start
         self._window_at = 0
 
     def read(self, at: int, length: int) -> bytes:

@@ -13,6 +13,7 @@ from syncd.base import registry
 from syncd.base.redaction import MASK, is_secret_setting, redact_setting
 from syncd.base.text import decode
 from syncd.capture.joining import JoinedTrial
+from syncd.capture.logs import may_be_a_log
 from syncd.capture.offline_runs import OfflineRun
 from syncd.capture.trial import Stamp, Trial
 from syncd.capture.trials import BARE_EVENT_FILE_BYTES
@@ -292,6 +293,8 @@ class Catalog:
             yield from ((folder + path, why) for path, why in self.passed_over(part, read or other))
 
     def _claimant(self, path: str) -> str | None:
+        if not (self._of_plugins or may_be_a_log(path)):
+            return None
         for name, reader in self._readers.items():
             try:
                 if name != _HISTORY and reader.claims(path):  # that one goes by the content
