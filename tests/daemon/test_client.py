@@ -98,13 +98,13 @@ def test_a_change_after_the_daemon_stopped_is_not_safe(root, start, change):
 
 
 def test_what_the_daemon_leaves_out_is_no_change(root, start):
-    start(to=root / "store", state=root / "state", exclude=["*.bak"], trial="job/7").stop()
+    last = start(to=root / "store", state=root / "state", exclude=["*.bak"], trial="job/7").stop()
     write(root / "a/x.bak")
     write(root / ".git/HEAD")
     write(root / ASIDE / "torn.ckpt")
     view = StatusClient(root, root / "state").look()
     assert view.safe
-    assert [(trial.name, trial.snapshot) for trial in view.trials] == [("job/7", 1)]
+    assert [(trial.name, trial.snapshot) for trial in view.trials] == [("job/7", last.snapshot)]
 
 
 def test_a_root_that_cannot_be_compared_is_not_safe(root, start):
