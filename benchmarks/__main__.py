@@ -41,7 +41,7 @@ ROWS = {
     "large": Row(transfers.large_checkpoint),
     "safe": Row(scale.checkpoint_latency),
     "overlap": Row(scale.overlap),
-    "trials": Row(scale.many_trials),
+    "trials": Row(scale.many_trials, repeats=5),
     "folder": Row(scale.one_folder),
     "node": Row(scale.new_node),
     "sweep": Row(daemons.sweep),

@@ -45,8 +45,12 @@ class Cost(NamedTuple):
     sent_mib: float
 
 
-def medians(costs):
-    return Cost(*map(statistics.median, zip(*costs, strict=True)))._asdict()
+def summary(costs):
+    """The medians of each key's runs, and their number."""
+    return {
+        key: Cost(*map(statistics.median, zip(*runs, strict=True)))._asdict() | {"runs": len(runs)}
+        for key, runs in costs.items()
+    }
 
 
 class Lab:

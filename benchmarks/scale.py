@@ -3,9 +3,10 @@
 import json
 import os
 import time
+from collections import defaultdict
 
 from benchmarks.daemons import line, open_store, settled_daemon
-from benchmarks.lab import MIB, write_noise
+from benchmarks.lab import MIB, summary, write_noise
 from benchmarks.tools import Syncd
 from tests.support.waiting import wait_for
 
@@ -50,16 +51,18 @@ def overlap(lab, tools, repeats):
 
 def many_trials(lab, tools, repeats):
     """Trials of 100 files each are stored, and then found unchanged by a new process."""
-    results = {}
+    costs = defaultdict(list)
     for trials in (100, 1000):
-        tool, root = _place(lab, f"trials-{trials}")
+        _, root = _place(lab, f"trials-{trials}")
         (root / "metrics.jsonl").unlink()
         for number in range(trials):
             _write_samples(root / f"trial-{number}/samples", 99)
             (root / f"trial-{number}/metrics.jsonl").write_bytes(line(0))
-        for work in ("store", "restart"):
-            results[f"{work} {trials}", "syncd"] = lab.measure(tool.store(root))._asdict()
-    return results
+        for repeat in range(repeats):
+            tool = Syncd(lab, f"trials-{trials}-{repeat}")
+            for work in ("store", "restart"):
+                costs[f"{work} {trials}", "syncd"].append(lab.measure(tool.store(root)))
+    return summary(costs)
 
 
 def one_folder(lab, tools, repeats):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import product
 from typing import NamedTuple
 
-from benchmarks.lab import CHECKPOINTS, KIB, MIB, digest_of, medians, write_weights
+from benchmarks.lab import CHECKPOINTS, KIB, MIB, digest_of, summary, write_weights
 from benchmarks.tools import TOOLS, Syncd
 
 
@@ -43,7 +43,7 @@ def saves(lab, tools, repeats):
         assert digest_of(copy) == digest_of(root), key
         for name in (copy.name, root.name, *(tool.prefix for tool in users.values())):
             lab.discard(name)
-    results = {key: medians(found) | {"runs": len(found)} for key, found in costs.items()}
+    results = summary(costs)
     for (work, _), figures in results.items():
         if work in sizes:
             figures["share"] = figures["sent_mib"] * MIB / sizes[work]

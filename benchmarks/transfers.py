@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 
 from benchmarks.daemons import line, settled_daemon
-from benchmarks.lab import GIB, KIB, MIB, digest_of, medians, write_noise, write_weights
+from benchmarks.lab import GIB, KIB, MIB, digest_of, summary, write_noise, write_weights
 from benchmarks.tools import TOOLS, Syncd
 
 _SETTLE = 2  # seconds for which syncd waits when files are fresh
@@ -26,7 +26,7 @@ def checkpoint(lab, tools, repeats, restores=True):
             assert digest_of(copy) == digest, name
             lab.discard(copy.name)
         lab.discard(tool.prefix)
-    return _summary(costs)
+    return summary(costs)
 
 
 def small_files(lab, tools, repeats):
@@ -36,7 +36,7 @@ def small_files(lab, tools, repeats):
     time.sleep(_SETTLE)
     for name, tool in _turns(lab, tools, repeats, rival="restic"):
         costs["small", name].append(lab.measure(tool.store(root)))
-    return _summary(costs)
+    return summary(costs)
 
 
 def small_files_and_a_pass(lab, tools, repeats):
@@ -73,7 +73,7 @@ def large_checkpoint(lab, tools, repeats):
     lab.discard(root.name)
     restored = lab.measure(tool.restore(copy))
     assert digest_of(copy) == digest
-    return _summary({("store", "syncd"): [stored], ("restore", "syncd"): [restored]})
+    return summary({("store", "syncd"): [stored], ("restore", "syncd"): [restored]})
 
 
 def frozen_weights(lab, tools, repeats):
@@ -83,11 +83,11 @@ def frozen_weights(lab, tools, repeats):
     time.sleep(_SETTLE)
     for name, tool in _turns(lab, tools, repeats):
         costs["store", name].append(lab.measure(tool.store(root)))
-    return _summary(costs)
+    return summary(costs)
 
 
 def start_up(lab, tools, repeats):
-    return _summary({("help", "syncd"): [lab.measure(["syncd", "--help"]) for _ in range(repeats)]})
+    return summary({("help", "syncd"): [lab.measure(["syncd", "--help"]) for _ in range(repeats)]})
 
 
 def _turns(lab, tools, repeats, rival=None):
@@ -96,7 +96,3 @@ def _turns(lab, tools, repeats, rival=None):
         for name in tools:
             if not repeat or name in ("syncd", rival):
                 yield name, TOOLS[name](lab, f"{name}-{rival}-{repeat}")
-
-
-def _summary(costs):
-    return {key: medians(found) | {"runs": len(found)} for key, found in costs.items()}

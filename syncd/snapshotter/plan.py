@@ -90,11 +90,11 @@ class Planner:
 
     def release(self, round_: float, stored: Stored, trials: Collection[str] | None = None) -> None:
         """Ask for all that has changed in these trials, or in all."""
-        for trial in [*(self._held.keys() | self._unfinished.keys() if trials is None else trials)]:
+        # In order, so that one commit touches few pages of the store's table.
+        for trial in sorted({*self._held, *self._unfinished} if trials is None else trials):
             for path in self._unfinished.pop(trial, ()):
                 self.revisit(trial, path, stored, HELD)
             if held := self._held.get(trial):
-                # In order, so that one commit touches few pages of the store's table.
                 self._backlog.append((round_, trial, sorted(held, reverse=True)))
             self._held.pop(trial, None)
         self._queue.release(round_, lambda task: trials is None or task.trial in trials)

@@ -39,7 +39,7 @@ class Change:
     rank: int = 0
 
     def __post_init__(self) -> None:
-        for path in (self.trial, *self.put, *self.delete, *self.expects, *self.checkpoints):
+        for path in {self.trial, *self.put, *self.delete, *self.expects, *self.checkpoints}:
             if not paths.is_valid(path):
                 raise ValueError(f"{path!r} is not a relative path in its proper form")
         for path, entry in self.put.items():
@@ -82,12 +82,10 @@ def apply(
     owner = record.owners.get(change.rank)
     if owner and owner.has_displaced(writer) and not change.take_over:
         return Rejection.DISPLACED
-    if not all(_is_as_expected(path, change, draft) for path in change.expects):
+    old = {path: draft.lookup(path) for path in {*change.expects, *change.put}}
+    if not all(_is_as_expected(path, change, _version(old[path])) for path in change.expects):
         return Rejection.CONFLICT
-    put = {
-        path: _to_store(entry, draft.lookup(path), writer, lost)
-        for path, entry in change.put.items()
-    }
+    put = {path: _to_store(entry, old[path], writer, lost) for path, entry in change.put.items()}
     extents = (e for file in put.values() if isinstance(file, File) for e in file.content.needs)
     if not all(is_own(extent) or draft.parent.names_pack(extent.pack) for extent in extents):
         return Rejection.EXPIRED
@@ -116,8 +114,7 @@ def apply(
     return None
 
 
-def _is_as_expected(path: str, change: Change, draft: Draft) -> bool:
-    found = _version(draft.lookup(path))
+def _is_as_expected(path: str, change: Change, found: str | None) -> bool:
     if found == change.expects[path]:
         return True
     if path in change.put:

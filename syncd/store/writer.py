@@ -146,19 +146,20 @@ class Writer:
                 ):
                     rejected[position] = rejection
 
-        def accepted() -> list[Change]:
-            return [change for position, change in enumerate(changes) if position not in rejected]
+        named = [[*change.extents()] for change in changes]
+
+        def accepted() -> list[Extent]:
+            return [e for at, extents in enumerate(named) if at not in rejected for e in extents]
 
         def packs() -> set[bytes]:
-            return {extent.pack for change in accepted() for extent in change.extents()}
+            return {extent.pack for extent in accepted()}
 
         self._uploader.flush(packs())
         with self._committing:
             snapshot, created = self._history.commit(
                 self.name, edit, offer=lambda: self._pending.offer(packs())
             )
-            extents = [extent for change in accepted() for extent in change.extents()]
-            self._pending.discard(extents)
+            self._pending.discard(extents := accepted())
             self._expect(extents)
         return Commit(snapshot, created, rejected)
 
