@@ -174,6 +174,7 @@ def _decode(extent: Extent, stored: bytes, stored_base: bytes = b"") -> bytes:
             if base.width
             else planes.blocks_of(_decode(base, stored_base))
         )
-    output = io.BytesIO()  # unlike a join, it never holds the piece twice
+    # Unlike a join it never holds the piece twice, and at its full size it never has to move.
+    output = io.BytesIO(bytes(extent.size))
     output.writelines(planes.decode(stored, extent.size, extent.width, old))
     return output.getvalue()
