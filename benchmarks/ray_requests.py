@@ -1,6 +1,6 @@
 """Counts the requests that one busy trial of Ray Tune makes to S3, for each kind of storage.
 
-    python -m benchmarks.ray_requests [--minutes 3] [--period 5] [s3 to local_first]
+    python -m benchmarks.ray_requests [--minutes 20] [--period 5] [s3 to local_first]
 
 S3 is a MinIO on loopback, which `python -m benchmarks help` installs. The trial reports once a
 second, and its checkpoints have as many files as those of RLlib's PPO.
@@ -13,6 +13,7 @@ import os
 import re
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -75,14 +76,17 @@ def measure(choice, directory, endpoint, requests, options):
     return requests[slice(*window.counts[:2])]
 
 
-def is_a_read(request):
-    """Of an object. Lists cost as much as writes."""
-    return request.startswith((b"HEAD", b"GET")) and b"list-type" not in request
+def price_class(request):
+    """As S3 bills them: a list costs as much as a write, and a deletion nothing."""
+    if request.startswith(b"DELETE") or b"?delete" in request:
+        return "deletions"
+    is_a_read = request.startswith((b"HEAD", b"GET")) and b"list-type" not in request
+    return "reads" if is_a_read else "writes and lists"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--minutes", type=float, default=3, help="to count for")
+    parser.add_argument("--minutes", type=float, default=20, help="long enough to hold prunes")
     parser.add_argument("--period", type=int, default=5, help="iterations between checkpoints")
     parser.add_argument("choices", nargs="*", default=CHOICES)
     options = parser.parse_args()
@@ -100,12 +104,9 @@ def main():
         stack.enter_context(running_ray())
         for choice in options.choices:
             requests = measure(choice, directory / "disk", endpoint, sent, options)
-            reads = sum(map(is_a_read, requests))
-            print(
-                f"{choice:<12} {(len(requests) - reads) / options.minutes:.0f} writes, lists and"
-                f" deletions a minute, and {reads / options.minutes:.0f} reads",
-                flush=True,
-            )
+            counts = Counter(map(price_class, requests)).items()
+            rates = (f"{number / options.minutes:.1f} {name}" for name, number in counts)
+            print(f"{choice:<12} a minute: {', '.join(rates)}", flush=True)
 
 
 if __name__ == "__main__":

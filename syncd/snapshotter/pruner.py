@@ -19,7 +19,7 @@ from syncd.store.scores import Score
 
 log = logging.getLogger(__name__)
 
-_PRUNE_SECONDS = 300.0
+_PRUNE_SECONDS = 600.0
 
 Rank = Callable[[Store, str], Iterable[Score]]
 
