@@ -146,7 +146,7 @@ class SyncdCallback(Callback):  # type: ignore[misc]
         self, iteration: int, trials: list[Trial], trial: Trial, checkpoint: Any, **_: Any
     ) -> None:
         if self._sweep:
-            self._sweep.mark(trial, os.path.basename(checkpoint.path.rstrip("/")))
+            self._sweep.end_save(trial, checkpoint)
 
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **_: Any) -> None:
         if sweep := self._opened(trials):

@@ -72,6 +72,18 @@ def call_in_actor(trial: Any, function: Callable[[Any], Any]) -> Any:
     return actor.__ray_call__.remote(function) if actor else None
 
 
+def watch_saves(trial: Any, on_save: Callable[[Any], None]) -> None:
+    """`on_save` gets a reference to each save's result, which Tune drops if it stops the trial."""
+
+    class Watched(type(trial.temporary_state)):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+            if name == "saving_to" and value:
+                on_save(value.future)
+
+    trial.temporary_state.__class__ = Watched
+
+
 def checkpoint_result(filesystem: Any, path: str, metrics: dict[str, Any]) -> Any:
     """For a `CheckpointList` of Tune."""
     from ray import train, tune

@@ -5,9 +5,11 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import ray
 from pyarrow import fs
 from ray.tune.experiment import Trial
 
@@ -65,6 +67,7 @@ class Sweep:
         self._watched: dict[str, Recorder] = {}
         self._announced: set[str] = set()
         self._marked: dict[str, str] = {}
+        self._open_saves: dict[Trial, ray.ObjectRef[Any]] = {}
         self._working_dirs: WorkingDirs | None = None
         self._retirement: states.Retirement | None = None
         self._forgotten = earlier.Forgotten(self.root, trials)
@@ -102,6 +105,7 @@ class Sweep:
                     storage.storage_filesystem.delete_dir(path)
 
     def start(self, trial: Trial) -> None:
+        self._open_saves.pop(trial, None)
         with self.guard("record the start of a trial"):
             donor = self._donor(trial)
             if donor:
@@ -112,6 +116,7 @@ class Sweep:
                 self._announced.add(trial.trial_id)
                 self.daemon.announce(self._directory(trial), "running")
                 self._unsaved.append(trial)
+                private.watch_saves(trial, partial(self._open_saves.__setitem__, trial))
         with self.guard("take in a working directory"):
             if self._working_dirs and not self._working_dirs.adopt(Path(trial.path).name):
                 self._once.warn(
@@ -129,6 +134,10 @@ class Sweep:
         if name := result.get("checkpoint_dir_name"):
             self.mark(trial, name)
 
+    def end_save(self, trial: Trial, checkpoint: Any) -> None:
+        self._open_saves.pop(trial, None)
+        self.mark(trial, Path(checkpoint.path).name)
+
     def mark(self, trial: Trial, checkpoint: str) -> None:
         """Say that a checkpoint is whole. Ray uses names again, so an old marker is renewed."""
         if self._marked.get(trial.trial_id) != checkpoint:
@@ -138,6 +147,7 @@ class Sweep:
 
     def fail(self, trial: Trial) -> None:
         """It gets a run even if it never started."""
+        self._open_saves.pop(trial, None)
         with self.guard("record the failure of a trial"):
             self._recorder(trial).set_state("failed")
 
@@ -178,6 +188,7 @@ class Sweep:
     def close(self) -> "Status":
         """Ray calls every trial terminated by now, so the last `poll` is what counts."""
         self._is_over.set()
+        self._end_dropped_saves()
         unfinished = [r for r in self._watched.values() if r.facts.state not in _ENDS]
         for recorder in self._watched.values():
             with self.guard("record the state of a trial"):
@@ -219,6 +230,13 @@ class Sweep:
 
     def _mark(self, trial: Trial, checkpoint: str, marker: markers.Marker | None) -> None:
         markers.write(trial.storage.storage_filesystem, f"{trial.path}/{checkpoint}", marker)
+
+    def _end_dropped_saves(self) -> None:
+        """When a sweep is stopped, Tune lets its trials finish a save, and calls no hook for it."""
+        for trial, save in list(self._open_saves.items()):
+            with self.guard("finish a trial's last save"):
+                if checkpoint := ray.get(save, timeout=0).checkpoint:
+                    self.end_save(trial, checkpoint)
 
     def _save_new_trials(self) -> None:
         """A trial that no stored file tells of would go with its node, and its run never end."""

@@ -11,7 +11,7 @@ from ray.tune.stopper import MaximumIterationStopper
 import syncd
 from syncd.browsing.rollback import to_snapshot
 from syncd.errors import UsageError
-from syncd_ray import SyncdCallback
+from syncd_ray import SyncdCallback, local_first
 from syncd_ray.files import RESULTS
 from syncd_ray.tune.comparing import describe, differences
 from tests.plugins.ray.scripts import Tally, handlers, snapshots_to, tuner, until  # noqa: F401
@@ -69,6 +69,31 @@ def test_a_spot_notice_on_the_drivers_machine_ends_the_sweep_as_sigterm_does(tmp
     assert callback.status.is_safe
     syncd.restore(store, copy := tmp_path / "copy")
     assert [*copy.glob("*/checkpoint_*/score")]
+
+
+@pytest.mark.parametrize("is_local_first", [False, True])
+def test_a_save_that_tune_stopped_waiting_for_is_stored(tmp_path, is_local_first):
+    class AtFour(tune.Stopper):
+        score = 0
+
+        def __call__(self, _, result):
+            self.score = result["score"]
+            return False
+
+        def stop_all(self):  # Tune asks just after it has had the trial begin to save
+            return self.score == 4
+
+    store = tmp_path / "store"
+    if is_local_first:
+        filesystem = local_first(str(store), tmp_path / "disks")
+        callback = SyncdCallback(settle=0.2)
+        tuner("sweeps", callback, stop=AtFour(), storage_filesystem=filesystem).fit()
+    else:
+        tuner(tmp_path, callback := snapshots_to(store), stop=AtFour()).fit()
+
+    assert callback.status.is_safe, callback.status
+    syncd.restore(store, copy := tmp_path / "copy")
+    assert sorted(path.read_text() for path in copy.glob("*/checkpoint_*/score")) == ["2.0", "4.0"]
 
 
 def test_a_rollback_holds_on_a_head_that_has_the_later_files(tmp_path):
