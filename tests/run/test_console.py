@@ -20,9 +20,9 @@ def logs(job, *options):
     return syncd("logs", job.store, *options).stdout.splitlines()
 
 
-def helper_of(run, ending):
+def helper_of(parent, ending):
     def find():
-        for pid in descendants(run.process.pid):
+        for pid in descendants(parent):
             with contextlib.suppress(OSError):
                 words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
                 if any(word.endswith(ending) for word in words[:4]):
@@ -93,9 +93,10 @@ while word := input():
             wait_for(lambda: f"{word} is through" in run.log)
 
         wait_for_line(run, "is ready")
-        os.kill(helper_of(run, "relay.py"), signal.SIGKILL)
+        os.kill(helper_of(run.process.pid, "relay.py"), signal.SIGKILL)
         gets_through("a new relay")
-        relay, scribe = helper_of(run, "relay.py"), helper_of(run, "console.scribe")
+        relay = helper_of(run.process.pid, "relay.py")
+        scribe = helper_of(relay, "console.scribe")  # the first relay's may still be ending
         os.kill(scribe, signal.SIGSTOP)
         run.process.send_signal(signal.SIGSTOP)
         try:

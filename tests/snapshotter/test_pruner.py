@@ -43,8 +43,9 @@ def test_an_idle_daemon_deletes_what_falls_due_and_then_makes_no_request(tmp_pat
 
     with Daemon(root, to=store.url, settle=0, keep_checkpoints=1) as daemon:
         spy = Spy(daemon._snapshots.store)
+        daemon.flush()  # a pack that the notes shared with a checkpoint would need a second hour
         rotate(daemon, range(1, 5))
-        wait_for(lambda: store.snapshots()[0].id > 2 and is_silent())
+        wait_for(lambda: store.snapshots()[0].id > 3 and is_silent())
         assert pack_bytes(store) >= 4 * SIZE
         let_pass(store, 2 * 3600)
         clock.monotonic = lambda: time.monotonic() + 2 * 3600
