@@ -50,6 +50,7 @@ class History:
         """What `format.json` says."""
 
         self._head_object: Listed | None = None
+        self._failures_at_survey = 0
         self._lock = threading.Lock()
         self._turn: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
@@ -72,7 +73,7 @@ class History:
         """A listing, and the newest sound snapshot in it, which becomes the head."""
         with self._lock:
             for _ in range(100):
-                listed = self.listing(start)
+                failures, listed = self.backend.failures, self.listing(start)
                 if max(listed, default=0) < self.head.id or self._is_replaced(listed):
                     # Going on from an older state would leave our caller sure of lost files.
                     raise RolledBackError(
@@ -85,6 +86,7 @@ class History:
                         max(listed, default=0),
                         listed.get(self.head.id),
                     )
+                    self._failures_at_survey = failures
                     return self.head, listed
         raise StoreError(f"{self.url} lists snapshots that cannot be read", "try again later")
 
@@ -137,6 +139,16 @@ class History:
         with self._turn:
             return self._commit(writer, edit, offer)
 
+    def delete(self, name: str) -> None:
+        """What the head does not need. The older state that an outage can leave may need it."""
+
+        def recheck() -> None:
+            if self.backend.failures != self._failures_at_survey:
+                self.refresh()
+
+        recheck()
+        self.backend.delete(name, recheck)
+
     def take_turns(self) -> None:
         """For a store that takes one writer, where a prune's commit would overwrite another."""
         self._turn = threading.RLock()
@@ -178,7 +190,7 @@ class History:
             if summary and summary.token == manifest.summary.token:
                 return snapshot, True
             if created and head.id > snapshot.id:
-                self.backend.delete(object_name(snapshot.id))  # we slept, and it had been pruned
+                self.delete(object_name(snapshot.id))  # we slept, and it had been pruned
             losses += 1
         raise StoreError(
             f"cannot commit to {self.url}: other writers won {losses} races in a row",

@@ -200,7 +200,7 @@ def _remove_unless_pinned(history: History, plan: Plan, numbers: list[int]) -> N
     def remove(number: int) -> None:
         with contextlib.suppress(FileNotFoundError):
             removed[number] = backend.read(object_name(number))
-            backend.delete(object_name(number))
+            history.delete(object_name(number))
 
     run_all(remove, numbers, history.limits.concurrency)
     new_pins = pins(backend) - plan.pins

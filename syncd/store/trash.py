@@ -44,4 +44,4 @@ def intact(history: History, wanted: set[bytes]) -> set[bytes]:
 def empty(history: History, doomed: Collection[bytes], lists: Iterable[Listed]) -> None:
     """Delete packs, and then the lists that named them."""
     for names in ([*map(packs.name_of, doomed)], [f"trash/{item.name}" for item in lists]):
-        run_all(history.backend.delete, names, history.limits.concurrency)
+        run_all(history.delete, names, history.limits.concurrency)

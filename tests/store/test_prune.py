@@ -1,7 +1,10 @@
+import shutil
+
 import pytest
 
 from syncd.errors import UsageError
-from syncd.store import Change, DamageError, NoSnapshotError, Rejection, Retention, Store
+from syncd.store import Change, DamageError, Limits, NoSnapshotError, Rejection, Retention, Store
+from syncd.store.errors import RolledBackError
 from tests.store.helpers import (
     HOUR,
     Spy,
@@ -243,3 +246,27 @@ def test_a_writer_does_not_name_a_pack_that_a_purge_deleted(url, writer):
     assert contents(save(writer, {"u/a": b"shares a pack"}, "u").snapshot) == {
         "u/a": b"shares a pack"
     }
+
+
+@pytest.mark.parametrize(
+    ("verb", "folder"), [("delete", "snapshots"), ("read", "snapshots"), ("delete", "packs")]
+)
+def test_a_prune_ends_if_the_store_comes_out_of_an_outage_in_an_older_state(tmp_path, verb, folder):
+    store = Store(place := tmp_path / "store", limits=Limits(concurrency=1))
+    save(writer := store.writer("a"), {"t/w": GOOD})
+    shutil.copytree(place, backup := tmp_path / "backup")
+    versions(writer, 3)
+    if folder == "packs":
+        store.prune(ONE)
+        let_pass(store, 2 * HOUR)
+
+    def outage():
+        shutil.rmtree(place)
+        shutil.copytree(backup, place)
+        raise ConnectionResetError
+
+    spy = Spy(store)
+    spy.once("after", "list", "packs", lambda: spy.once("before", verb, folder, outage))
+    with pytest.raises(RolledBackError):
+        store.prune(ONE)
+    assert contents(Store(place).snapshot()) == {"t/w": GOOD}

@@ -62,8 +62,8 @@ class RetryingBackend:
     def list(self, folder: str, after: str = "") -> list[Listed]:
         return self._repeat("list", folder, lambda: self._inner.list(folder, after))
 
-    def delete(self, name: str) -> None:
-        self._repeat("delete", name, lambda: self._inner.delete(name))
+    def delete(self, name: str, recheck: Callable[[], object] = object) -> None:
+        self._repeat("delete", name, lambda: self._inner.delete(name), recheck)
 
     def close(self) -> None:
         self._inner.close()
