@@ -92,7 +92,7 @@ class Committer:
         return done
 
     def _ready(self, stored: Stored, lineage: Lineage) -> list[Task]:
-        """Pointers come last, and each thing only with or after what it depends on."""
+        """Logs come first and pointers last: each thing with or after what it depends on."""
         logs_cut_at: dict[str, float] = {}
         for task in self._queue.all():
             if task.is_log and self._holds_checkpoints_back(task):
@@ -105,6 +105,7 @@ class Committer:
             if not task.needs
             and (not task.is_checkpoint or task.started_at <= logs_cut_at.get(task.trial, HELD))
         ]
+        ready.sort(key=lambda task: (not task.is_log, not task.is_checkpoint))
         whole = {task.path for task in ready if task.outcome and not task.outcome.is_part}
         return [
             *ready,
@@ -146,10 +147,12 @@ class Committer:
         )
 
     def _guarded(self, task: Task, stored: Stored) -> Change:
-        """A pointer falls with any checkpoint of its own that this commit rejects."""
+        """If this commit rejects a log, its checkpoints fall with it, and so do their pointers."""
         assert task.outcome
         assert task.outcome.change
         change, needed = task.outcome.change, {}
+        if task.is_checkpoint:
+            change = replace(change, follows=True)
         for path in task.needs:
             if (other := self._queue.uploaded.get(path)) and other.outcome and other.is_checkpoint:
                 entry = other.outcome.entries.get(path)
@@ -211,6 +214,8 @@ class Committer:
             assert task.outcome
             if (why := rejected.get(task)) is Rejection.DISPLACED:
                 self._queue.send_back(task, DISPLACED)
+            elif why is Rejection.TOO_EARLY:
+                continue  # its upload is good for the next commit
             elif why:
                 again = NotReadyError(f"has to be read again: {why.value}", ready_in=0)
                 self._queue.send_back(task, again, has_uploaded=True)

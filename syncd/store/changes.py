@@ -38,6 +38,9 @@ class Change:
 
     rank: int = 0
 
+    follows: bool = False
+    """It is rejected if an earlier change to its trial is, unless that one also follows."""
+
     def __post_init__(self) -> None:
         for path in {self.trial, *self.put, *self.delete, *self.expects, *self.checkpoints}:
             if not paths.is_valid(path):
@@ -61,6 +64,7 @@ class Rejection(enum.Enum):
     CONFLICT = "the store holds another version than the writer expected"
     DISPLACED = "another writer has taken the trial over"
     EXPIRED = "the uploaded bytes may have been pruned, and must be uploaded again"
+    TOO_EARLY = "a change that it follows was rejected"
 
 
 @dataclass(frozen=True, slots=True)

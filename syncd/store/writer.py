@@ -140,11 +140,14 @@ class Writer:
                 self._purges = draft.purges
             draft.joined_at = self._joined_at
             rejected.clear()
+            is_own, held_up = self._pending.__contains__, set()
             for position, change in enumerate(changes):
-                if rejection := apply(
-                    change, draft, self.name, self._pending.__contains__, self.lost
-                ):
+                if change.follows and change.trial in held_up:
+                    rejected[position] = Rejection.TOO_EARLY
+                elif rejection := apply(change, draft, self.name, is_own, self.lost):
                     rejected[position] = rejection
+                    if not change.follows and rejection is not Rejection.DISPLACED:
+                        held_up.add(change.trial)
 
         named = [[*change.extents()] for change in changes]
 

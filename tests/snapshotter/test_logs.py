@@ -3,6 +3,7 @@ import struct
 import pytest
 
 from syncd.store import Writer
+from tests.support.command import syncd
 from tests.support.node import append, save_huggingface, write
 
 
@@ -149,3 +150,25 @@ def test_no_checkpoint_is_ahead_of_its_log(node, monkeypatch):
         "t/last.ckpt": b"2",
         "t/metrics.jsonl": b'{"step": 1}\n{"step": 2}\n',
     }
+
+
+def test_a_checkpoint_waits_for_its_log_if_a_prune_has_moved_the_logs_bytes(node, monkeypatch):
+    append(node / "t/metrics.jsonl", rows := '{"step": 1}\n' * 20_000)
+    write(node / "t/last.ckpt", "1")
+    write(node / "t/secret.txt")
+    node.sync()
+    append(node / "t/metrics.jsonl", '{"step": 2}\n')
+    write(node / "t/last.ckpt", "2")
+    commit = Writer.commit
+
+    def after_a_purge(self, changes):
+        monkeypatch.undo()
+        syncd("forget", node.store, "t/secret.txt", "--purge")
+        return commit(self, changes)
+
+    monkeypatch.setattr(Writer, "commit", after_a_purge)
+    assert node.sync() == {}
+
+    snapshots = [node.stored_files(number) for number in node.snapshots()]
+    pairs = {(files["t/last.ckpt"], len(files["t/metrics.jsonl"])) for files in snapshots}
+    assert pairs == {(b"1", len(rows)), (b"2", len(rows) + 12)}
