@@ -175,6 +175,10 @@ class Controller:
         trial.run_metadata.invalidate_cache()
         self._controller._mark_trial_to_checkpoint(trial)
 
+    def forget_decision(self, trial: Any) -> None:
+        """Tune notes "stop" if it pauses a trial that is saving, and obeys that after a restart."""
+        self._controller._cached_trial_decisions.pop(trial.trial_id, None)
+
     def wait_for_copy(self) -> None:
         """Ray copies its logs in the background, and each is empty for a moment."""
         self._controller._storage.syncer.wait()

@@ -106,6 +106,8 @@ class Sweep:
 
     def start(self, trial: Trial) -> None:
         self._open_saves.pop(trial, None)
+        with self.guard("keep Tune from ending a clone early"):
+            private.Controller.running().forget_decision(trial)
         with self.guard("record the start of a trial"):
             donor = self._donor(trial)
             if donor:

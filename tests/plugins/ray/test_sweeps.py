@@ -21,7 +21,14 @@ from tests.plugins.ray.support import (
     restore_every_snapshot,
     states_in,
 )
-from tests.plugins.ray.trainables import Counter, api, fated, hare_or_tortoise, must_not_train
+from tests.plugins.ray.trainables import (
+    Counter,
+    SlowSaver,
+    api,
+    fated,
+    hare_or_tortoise,
+    must_not_train,
+)
 from tests.support.command import syncd
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.usefixtures("local_ray")]
@@ -183,6 +190,33 @@ def test_pb2_with_both_stock_callbacks(tmp_path, mlflow_project, wandb_project, 
     assert worst.raw["data"]["params"] == [{"key": "rate", "value": str(worst.rows[-1]["rate"])}]
     for path in filter(Path.is_file, (tmp_path / "sweep").rglob("*")):
         assert not any(secret.encode() in path.read_bytes() for secret in (key, token)), path
+
+
+def test_a_trial_that_is_made_a_clone_while_it_saves_trains_to_its_end(tmp_path):
+    class Seer(tune.Callback):
+        def on_trial_result(self, result, **_):
+            if (result["rate"], result["training_iteration"]) == (1, 2):
+                (tmp_path / "seen").touch()
+
+    scheduler = PopulationBasedTraining(
+        "training_iteration",
+        perturbation_interval=2,
+        quantile_fraction=0.5,
+        hyperparam_mutations={"rate": tune.uniform(2, 3)},
+        synch=True,
+    )
+    results, _ = fit(
+        SlowSaver,
+        tmp_path,
+        [callback := syncd_ray.SyncdCallback(tmp_path / "store", settle=0.2), Seer()],
+        {"rate": tune.grid_search([0.01, 1]), "meeting": str(tmp_path)},
+        {"scheduler": scheduler},
+        stop={"training_iteration": 4},
+        checkpoint_config=api.CheckpointConfig(checkpoint_frequency=1),
+    )
+
+    assert [result.metrics["training_iteration"] for result in results] == [4, 4]
+    assert callback.status.is_safe, callback.status
 
 
 def test_asha_crashes_and_media(tmp_path, projects, mlflow_project, wandb_project, monkeypatch):

@@ -33,6 +33,21 @@ class Counter(tune.Trainable):
         return True
 
 
+class SlowSaver(Counter):
+    """The worse trial is in its second save until the better one's second result has been seen."""
+
+    def step(self):
+        if (self.config["rate"], self.iteration) == (1, 1):
+            wait_for(Path(self.config["meeting"], "saving").exists)
+        return super().step()
+
+    def save_checkpoint(self, directory):
+        if (self.config["rate"], self.iteration) == (0.01, 2):
+            Path(self.config["meeting"], "saving").touch()
+            wait_for(Path(self.config["meeting"], "seen").exists)
+        super().save_checkpoint(directory)
+
+
 def load():
     """The iteration and score that a function starts from."""
     if checkpoint := api.get_checkpoint():
