@@ -140,7 +140,7 @@ class History:
             return self._commit(writer, edit, offer)
 
     def delete(self, name: str) -> None:
-        """What the head does not need. The older state that an outage can leave may need it."""
+        """Delete an object, unless an outage has left the store in an older state."""
 
         def recheck() -> None:
             if self.backend.failures != self._failures_at_survey:
